@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18)
+project(lockstep LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Each instruction set is a module of its own. In one module the linker could keep the AVX-512
+# copy of a shared inline function, and crash the processors that lack it.
+function(add_kernels isa)
+  nanobind_add_module(_${isa} NOMINSIZE NB_SUPPRESS_WARNINGS serve/kernels/cpu/src/module.cpp)
+  target_compile_definitions(_${isa} PRIVATE LOCKSTEP_ISA=lockstep_${isa} LOCKSTEP_MODULE=_${isa})
+  target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _${isa} LIBRARY DESTINATION serve/kernels/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()

@@ -1,0 +1,17 @@
+"""Lockstep, an LLM inference server. What is listed here is public, and nothing else is."""
+
+from serve.async_llm import AsyncLLM
+from serve.errors import EngineError
+from serve.llm import LLM
+from serve.outputs import CompletionOutput, Logprob, RequestOutput
+from serve.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "EngineError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+]

@@ -1,0 +1,1 @@
+"""One Protocol of kernels, and the back ends that implement it."""

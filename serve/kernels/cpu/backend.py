@@ -1,0 +1,143 @@
+"""The Protocol over the C++ extension: allocate each result, and pass tensors as NumPy views."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, from_numpy
+
+from serve.kernels.cpu.buffers import BufferPool
+from serve.kernels.cpu.extension import load_extension
+from serve.kernels.protocol import (
+    Batch,
+    CacheShape,
+    Draws,
+    Experts,
+    LayerCache,
+    Linear,
+    Norm,
+    QKNorm,
+    Routing,
+    TopLogprobs,
+)
+
+_MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self._extension = load_extension(instruction_set)
+        self._runtime = self._extension.Runtime(threads)
+        self._empty = BufferPool().empty
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        raw = weight.contiguous().view(torch.uint8).numpy()
+        offsets = None if bias is None else bias.float().numpy()
+        return self._runtime.pack(raw, self._format(weight.dtype), offsets, gated)
+
+    def pack_experts(self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]) -> Experts:
+        return self._extension.Experts(
+            [self.pack_linear(weight, None, gated=True) for weight in gate_ups],
+            [self.pack_linear(weight, None) for weight in downs],
+        )
+
+    def new_cache(self, shape: CacheShape) -> LayerCache:
+        return self._extension.KVCache(
+            self._format(shape.dtype), shape.blocks, shape.block_size, shape.heads, shape.head_size
+        )
+
+    def embed(self, token_ids: Tensor, table: Linear, scale: float) -> Tensor:
+        out = self._empty(token_ids.shape[0], table.inputs)
+        self._runtime.embed(token_ids.numpy(), table, float(scale), out)
+        return from_numpy(out)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        out = self._empty(x.shape[0], weight.outputs)
+        self._runtime.linear(x.numpy(), weight, out)
+        return from_numpy(out)
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
+    ) -> Tensor:
+        out = self._empty(*residual.shape)
+        delta = None if update is None else update.numpy()
+        self._runtime.add_rms_norm(
+            residual.numpy(), delta, float(scale), norm.weight.numpy(), norm.epsilon, out
+        )
+        return from_numpy(out)
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
+        self._runtime.add_gated(total.numpy(), x.numpy(), gate.numpy())
+
+    def rope_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        tokens, width = qkv.shape
+        out = self._empty(tokens, width - 2 * cache.heads * cache.head_size)
+        norms = (norm.query.numpy(), norm.key.numpy(), norm.epsilon) if norm else (None, None, 0.0)
+        self._runtime.rope_and_store(
+            qkv.numpy(), rope.numpy(), batch.rope_rows.numpy(), *norms, cache, *_places(batch), out
+        )
+        return from_numpy(out)
+
+    def attention(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        out = self._empty(*queries.shape)
+        self._runtime.attention(
+            queries.numpy(), cache, *_places(batch), float(scale), window or 0, out
+        )
+        return from_numpy(out)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        chosen = self._empty(logits.shape[0], top_k, dtype=np.int32)
+        weights = self._empty(*chosen.shape)
+        self._runtime.route(logits.numpy(), renormalize, chosen, weights)
+        return Routing(from_numpy(chosen), from_numpy(weights))
+
+    def experts(self, x: Tensor, weights: Experts, routing: Routing) -> Tensor:
+        out = self._empty(*x.shape)
+        self._runtime.mix_experts(
+            x.numpy(), weights, routing.experts.numpy(), routing.weights.numpy(), out
+        )
+        return from_numpy(out)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        tokens = np.empty(logits.shape[0], np.int32)
+        settings = draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps, draws.noise_keys
+        self._runtime.sample(logits.numpy(), *(x.numpy() for x in settings), tokens)
+        return from_numpy(tokens)
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
+        shape = logits.shape[0], 1 + count
+        out = np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape[0], np.int32)
+        self._runtime.logprobs(logits.numpy(), token_ids.numpy(), *out)
+        return TopLogprobs(*map(from_numpy, out))
+
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+        # Every size, since a padding row would cost as much as a real one.
+        return range(1, min(max_rows, _MAX_CAPTURED_ROWS) + 1)
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._runtime.begin_recording()
+        try:
+            result = forward()
+        finally:
+            program = self._runtime.end_recording()
+
+        def replay(_owners: object = (self, forward)) -> Tensor:  # they hold the recorded memory
+            program.replay()
+            return result
+
+        return replay
+
+    def _format(self, dtype: torch.dtype) -> object:
+        return self._extension.Format[str(dtype).removeprefix("torch.")]
+
+
+def _places(batch: Batch) -> list[NDArray[np.int32]]:
+    tensors = batch.positions, batch.slots, batch.query_starts, batch.block_tables
+    return [tensor.numpy() for tensor in tensors]

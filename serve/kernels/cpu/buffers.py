@@ -1,0 +1,35 @@
+"""Memory for kernels' results that is reused but never given back.
+
+Reuse keeps activations in cache and spares them page faults. Never giving it back keeps every
+address in a recorded step valid.
+"""
+
+import math
+import weakref
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
+
+    def empty(self, *shape: int, dtype: DTypeLike = np.float32) -> NDArray[np.generic]:
+        """An array of 4-byte elements, whose memory returns when its last view is dropped."""
+        count = math.prod(shape)
+        capacity = 4 << max(count - 1, 0).bit_length()
+        free = self._free[capacity]
+        memory = free.pop() if free else _allocate(capacity)
+        lease = np.frombuffer(memory, dtype, count)
+        weakref.finalize(lease, free.append, memory)
+        return lease.reshape(shape)
+
+
+def _allocate(size: int) -> memoryview:
+    padded = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    return padded[start : start + size].data

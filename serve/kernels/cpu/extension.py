@@ -1,0 +1,42 @@
+"""Finding the build of the C++ extension that suits this processor."""
+
+import importlib
+import os
+import sys
+from importlib import metadata
+from types import ModuleType
+
+from serve.errors import StartupError
+
+
+class MissingExtensionError(ImportError):
+    pass
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, best first."""
+    return _import("portable").instruction_sets()
+
+
+def load_extension(instruction_set: str | None) -> ModuleType:
+    available = instruction_sets()
+    name = instruction_set or os.environ.get("LOCKSTEP_CPU_ISA") or available[0]
+    if name not in available:
+        raise StartupError(
+            f"LOCKSTEP_CPU_ISA is {name!r}, but this processor runs {', '.join(available)}."
+        )
+    return _import(name)
+
+
+def _import(name: str) -> ModuleType:
+    package = sys.modules["serve.kernels.cpu"]
+    # Python started in a checkout imports its sources, while the builds are where pip put them.
+    for installed in metadata.distributions(name="lockstep-serve"):
+        if (folder := str(installed.locate_file("serve/kernels/cpu"))) not in package.__path__:
+            package.__path__.append(folder)
+    try:
+        return importlib.import_module(f"{package.__name__}._{name}")
+    except ImportError as error:
+        raise MissingExtensionError(
+            f"The C++ kernels did not load ({error}). Install Lockstep with pip to build them."
+        ) from error

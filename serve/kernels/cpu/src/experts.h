@@ -1,0 +1,96 @@
+// A mixture-of-experts layer: route, group by expert, two grouped products, a weighted sum.
+#pragma once
+
+#include <numeric>
+
+#include "matmul.h"
+#include "norm.h"
+
+namespace LOCKSTEP_ISA {
+
+struct Experts {
+  std::vector<std::shared_ptr<Matrix>> gate_up, down;
+};
+
+// Picks the experts with the greatest logits, the lower index first among equals.
+inline void route(std::span<const float> logits, bool renormalize, std::span<int32_t> chosen,
+                  float* weights) {
+  const int count = int(logits.size()), top_k = int(chosen.size());
+  for (int expert = 0; expert < count; expert++) {  // insertion into a short sorted list
+    int place = std::min(expert, top_k);
+    for (; place > 0 && logits[expert] > logits[chosen[place - 1]]; place--)
+      if (place < top_k) chosen[place] = chosen[place - 1];
+    if (place < top_k) chosen[place] = expert;
+  }
+  const float peak = logits[chosen[0]];
+  for (int k = 0; k < top_k; k++) weights[k] = exp(logits[chosen[k]] - peak);
+  float total = std::accumulate(weights, weights + top_k, 0.0f);
+  if (!renormalize) {
+    Vec all{};
+    for (int e = 0; e < count; e += kLanes) all += exp(load_some(&logits[e], count - e, -kInfinity) - peak);
+    total = sum_lanes(all);
+  }
+  for (int k = 0; k < top_k; k++) weights[k] /= total;
+}
+
+class ExpertMixer {
+ public:
+  ExpertMixer(ThreadPool& pool, Multiplier& multiplier) : pool_(pool), multiplier_(multiplier) {}
+
+  // `chosen` and `weights` are [tokens, top_k].
+  void run(const Experts& experts, Rows<const float> x, Rows<const int32_t> chosen,
+           Rows<const float> weights, Rows<float> out) {
+    const int pairs = chosen.count * chosen.width, inner = experts.down[0]->inputs;
+    float* floats = workspace_.reserve(size_t(pairs) * (inner + out.width));
+    const Rows<float> hidden{floats, pairs, inner}, results{hidden[pairs], pairs, out.width};
+
+    group(chosen, int(experts.down.size()));
+    multiply_groups([&](int expert, int first, int rows) {
+      return Product{experts.gate_up[expert].get(), x, &tokens_[first], hidden.slice(first, rows)};
+    });
+    multiply_groups([&](int expert, int first, int rows) {
+      return Product{experts.down[expert].get(), hidden.slice(first, rows), nullptr,
+                     results.slice(first, rows)};
+    });
+    pool_.for_rows(out.count, out.width * chosen.width, [&](int token) {
+      std::fill_n(out[token], out.width, 0.0f);
+      for (int k = 0; k < chosen.width; k++)
+        add_scaled(out[token], results[places_[token * chosen.width + k]], weights[token][k],
+                   out.width);
+    });
+  }
+
+ private:
+  // A counting sort of the (token, expert) pairs by expert.
+  void group(Rows<const int32_t> chosen, int experts) {
+    const int pairs = chosen.count * chosen.width;
+    starts_.assign(experts + 1, 0);
+    tokens_.resize(pairs);
+    places_.resize(pairs);
+    for (int pair = 0; pair < pairs; pair++) starts_[chosen.data[pair]]++;
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (int pair = pairs - 1; pair >= 0; pair--) {
+      places_[pair] = --starts_[chosen.data[pair]];
+      tokens_[places_[pair]] = pair / chosen.width;
+    }
+  }
+
+  template <class Describe>
+  void multiply_groups(const Describe& describe) {
+    products_.clear();
+    for (int expert = 0; expert + 1 < int(starts_.size()); expert++)
+      if (int rows = starts_[expert + 1] - starts_[expert])
+        products_.push_back(describe(expert, starts_[expert], rows));
+    multiplier_.run(products_);
+  }
+
+  ThreadPool& pool_;
+  Multiplier& multiplier_;
+  Workspace workspace_;
+  std::vector<int32_t> starts_;  // [experts + 1], into the sorted pairs
+  std::vector<int32_t> tokens_;  // the token of each sorted pair
+  std::vector<int32_t> places_;  // where each pair went
+  std::vector<Product> products_;
+};
+
+}  // namespace LOCKSTEP_ISA

@@ -1,0 +1,93 @@
+// One layer's paged keys and values, and the kernel that rotates and stores a token's.
+#pragma once
+
+#include <span>
+
+#include "matrix.h"
+#include "norm.h"
+
+namespace LOCKSTEP_ISA {
+
+// A head's page of a block is its keys as [head_size, block_size] and then its values as
+// [block_size, head_size], so both of attention's products load whole vectors. Pages are ordered
+// [head, block], which makes a sequence that has consecutive blocks one stream.
+class KVCache {
+ public:
+  const Format format;
+  const int blocks, block_size, heads, head_size;
+
+  KVCache(Format format, int blocks, int block_size, int heads, int head_size)
+      : format(format),
+        blocks(blocks),
+        block_size(block_size),
+        heads(heads),
+        head_size(head_size),
+        // Small pages, or the first token would make megabytes resident for every head. The
+        // vector at the end allows a whole load from the last values.
+        memory_(map_memory(size_t(heads) * blocks * page_size() * element_bytes(format) + sizeof(Vec),
+                           PageSize::kSmall)) {}
+
+  size_t page_size() const { return size_t(2) * block_size * head_size; }
+
+  template <class T>
+  T* keys(int head, int block) const {
+    return reinterpret_cast<T*>(memory_.get()) + (size_t(head) * blocks + block) * page_size();
+  }
+
+  template <class T>
+  T* values(int head, int block) const {
+    return keys<T>(head, block) + page_size() / 2;
+  }
+
+  // Calls `body` with a value of the element type.
+  template <class Body>
+  void with_element(Body&& body) const {
+    format == Format::kFloat16 ? body(Half{}) : body(float{});
+  }
+
+  // `key` and `value` are [heads, head_size]. Stored values are finite, because earlier tokens
+  // multiply them by zero, and other sequences may share those tokens.
+  void write(int block, int offset, const float* key, const float* value) const {
+    with_element([&]<class T>(T) {
+      for (int head = 0; head < heads; head++, key += head_size, value += head_size) {
+        T* key_column = keys<T>(head, block) + offset;
+        T* value_row = values<T>(head, block) + offset * head_size;
+        for (int d = 0; d < head_size; d++) {
+          narrow(key[d], key_column[d * block_size]);
+          narrow(std::isfinite(value[d]) ? value[d] : 0, value_row[d]);
+        }
+      }
+    });
+  }
+
+ private:
+  Memory memory_;
+};
+
+// Where a step's tokens stand. See `Batch` in protocol.py.
+struct Batch {
+  std::span<const int32_t> positions, slots, query_starts;
+  Rows<const int32_t> block_tables;
+};
+
+// Normalises each stretch of `x` that is as long as the weight: a head, or the whole row.
+inline void norm_heads(float* x, int width, std::span<const float> weight, float epsilon) {
+  const int span = int(weight.size());
+  for (int i = 0; span && i < width; i += span)
+    rms_norm(x + i, weight.data(), epsilon, span, x + i);
+}
+
+// `angles` holds `pairs` cosines and then as many sines. Element i of a head pairs with i + pairs.
+inline void rotate_heads(float* x, int width, int head_size, const float* angles, int pairs) {
+  for (float* head = x; head < x + width; head += head_size) {
+    for (int i = 0; i < pairs; i += kLanes) {
+      int left = pairs - i;
+      Vec cos = load_some(angles + i, left), sin = load_some(angles + pairs + i, left);
+      Vec a = load_some(head + i, left), b = load_some(head + pairs + i, left);
+      store_some(head + i, a * cos - b * sin, left);
+      store_some(head + pairs + i, b * cos + a * sin, left);
+    }
+  }
+}
+
+}  // namespace LOCKSTEP_ISA

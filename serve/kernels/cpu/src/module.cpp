@@ -1,0 +1,258 @@
+// The Python module: one function for each kernel of the Protocol, over preallocated outputs.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "runtime.h"
+#include "sampling.h"
+
+namespace LOCKSTEP_ISA {
+namespace {
+
+// The instruction sets that this processor runs, best first.
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    names.emplace_back("avx512");
+  if (avx2) names.emplace_back("avx2");
+#endif
+  names.emplace_back("portable");
+  return names;
+}
+
+// NumPy has no bfloat16, so weights arrive as rows of bytes.
+std::shared_ptr<Matrix> pack(Runtime& runtime, Array<const uint8_t, 2> bytes, Format format,
+                             std::optional<Floats> bias, bool gated) {
+  const auto raw = rows_of(bytes);
+  require(raw.count && raw.width && raw.width % element_bytes(format) == 0 && !(gated && raw.count % 2),
+          "the weight has the wrong shape");
+  const float* offsets = bias ? span_of(*bias, raw.count).data() : nullptr;
+  return with_format(format, [&]<class T>(T) {
+    Rows<const T> source{reinterpret_cast<const T*>(raw.data), raw.count, raw.width / int(sizeof(T))};
+    return std::make_shared<Matrix>(source, offsets, format, gated, runtime.arena, runtime.pool);
+  });
+}
+
+void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
+                  std::vector<std::shared_ptr<Matrix>> down) {
+  require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
+  for (size_t e = 0; e < down.size(); e++)
+    require(gate_up[e]->inputs == down[0]->outputs && gate_up[e]->outputs == down[0]->inputs &&
+                down[e]->inputs == down[0]->inputs && down[e]->outputs == down[0]->outputs,
+            "the experts differ in shape");
+  new (self) Experts{std::move(gate_up), std::move(down)};
+}
+
+void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads, int head_size) {
+  require(format != Format::kBFloat16, "the cache holds float16 or float32");
+  require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
+          "the cache has an impossible shape");
+  new (self) KVCache(format, blocks, block_size, heads, head_size);
+}
+
+void embed(Runtime& runtime, Indices token_ids, const Matrix& table, float scale, Output result) {
+  require(!table.gated, "a gated matrix is no embedding");
+  const auto ids = span_of(token_ids);
+  const auto out = rows_of(result, int(ids.size()), table.inputs);
+  runtime.launch([=, &runtime, &table] {
+    check_indices(ids, table.outputs, "a token id is outside the vocabulary");
+    runtime.pool.for_rows(out.count, out.width, [&](int t) { table.read_row(ids[t], scale, out[t]); });
+  });
+}
+
+void linear(Runtime& runtime, Input input, const Matrix& matrix, Output result) {
+  const auto x = rows_of(input, kAny, matrix.inputs);
+  const Product product{&matrix, x, nullptr, rows_of(result, x.count, matrix.outputs)};
+  runtime.launch([=, &runtime] { runtime.multiplier.run({&product, 1}); });
+}
+
+void add_rms_norm(Runtime& runtime, Output stream, std::optional<Input> update, float scale,
+                  Floats norm, float epsilon, Output result) {
+  const auto residual = rows_of(stream);
+  const auto out = rows_of(result, residual.count, residual.width);
+  const auto delta = update ? rows_of(*update, out.count, out.width) : Rows<const float>{};
+  const float* weight = span_of(norm, out.width).data();
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      if (delta.data) add_scaled(residual[t], delta[t], scale, out.width);
+      rms_norm(residual[t], weight, epsilon, out.width, out[t]);
+    });
+  });
+}
+
+void add_gated(Runtime& runtime, Output total, Input input, Input gate_logits) {
+  const auto out = rows_of(total);
+  const auto x = rows_of(input, out.count, out.width), gate = rows_of(gate_logits, out.count, 1);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      add_scaled(out[t], x[t], sigmoid(splat(gate[t][0]))[0], out.width);
+    });
+  });
+}
+
+void rope_and_store(Runtime& runtime, Output projection, Input rope_table, Indices rope_rows,
+                    std::optional<Floats> query_norm, std::optional<Floats> key_norm, float epsilon, const KVCache& cache,
+                    Indices positions, Indices slots, Indices query_starts, IndexRows block_tables,
+                    Output result) {
+  const auto queries = rows_of(result);
+  const int kv_width = cache.heads * cache.head_size;
+  const auto qkv = rows_of(projection, queries.count, queries.width + 2 * kv_width);
+  const auto rope = rows_of(rope_table);
+  const auto rows = span_of(rope_rows, qkv.count);
+  const auto query_weight = query_norm ? span_of(*query_norm) : std::span<const float>{};
+  const auto key_weight = key_norm ? span_of(*key_norm) : std::span<const float>{};
+  const Batch batch = batch_of(qkv.count, positions, slots, query_starts, block_tables);
+  require(queries.width % kv_width == 0 && rope.width <= cache.head_size &&
+              (query_weight.empty() || queries.width % query_weight.size() == 0) &&
+              (key_weight.empty() || kv_width % key_weight.size() == 0),
+          "the heads do not match the cache");
+  runtime.launch([=, &runtime, &cache] {
+    check_batch(batch, cache);
+    check_indices(rows, rope.count, "a position is beyond the RoPE table");
+    runtime.pool.for_rows(qkv.count, qkv.width, [&](int t) {
+      float *query = qkv[t], *key = query + queries.width;
+      norm_heads(query, queries.width, query_weight, epsilon);
+      norm_heads(key, kv_width, key_weight, epsilon);
+      rotate_heads(query, queries.width + kv_width, cache.head_size, rope[rows[t]], rope.width / 2);
+      std::copy_n(query, queries.width, queries[t]);
+      const auto [index, offset] = std::div(batch.positions[t], cache.block_size);
+      cache.write(batch.block_tables[batch.slots[t]][index], offset, key, key + kv_width);
+    });
+  });
+}
+
+void attention(Runtime& runtime, Input input, const KVCache& cache, Indices positions,
+               Indices slots, Indices query_starts, IndexRows block_tables, float scale, int window,
+               Output result) {
+  const auto queries = rows_of(input);
+  require(queries.width % (cache.heads * cache.head_size) == 0 && window >= 0,
+          "the heads do not match the cache");
+  const Batch batch = batch_of(queries.count, positions, slots, query_starts, block_tables);
+  const AttentionCall call{queries, &cache, batch, scale, window, rows_of(result, queries.count, queries.width)};
+  runtime.launch([=, &runtime] {
+    check_batch(call.batch, *call.cache);
+    attend(call, runtime.pool, runtime.attention_workspace);
+  });
+}
+
+void route_tokens(Runtime& runtime, Input router_logits, bool renormalize,
+                  Array<int32_t, 2> expert_ids, Output expert_weights) {
+  const auto logits = rows_of(router_logits);
+  const auto chosen = rows_of(expert_ids, logits.count);
+  const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
+  require(chosen.width > 0 && chosen.width <= logits.width, "top_k does not fit the experts");
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(logits.count, logits.width * chosen.width, [&](int t) {
+      route({logits[t], size_t(logits.width)}, renormalize, {chosen[t], size_t(chosen.width)}, weights[t]);
+    });
+  });
+}
+
+void mix_experts(Runtime& runtime, Input input, const Experts& experts, IndexRows expert_ids,
+                 Input expert_weights, Output result) {
+  const auto x = rows_of(input, kAny, experts.down[0]->outputs);
+  const auto chosen = rows_of(expert_ids, x.count);
+  const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
+  const auto out = rows_of(result, x.count, x.width);
+  runtime.launch([=, &runtime, &experts] {
+    check_indices({chosen.data, chosen[chosen.count]}, int(experts.down.size()), "no such expert");
+    runtime.mixer.run(experts, x, chosen, weights, out);
+  });
+}
+
+void sample(Runtime& runtime, Input input, Floats temperatures, Indices top_ks, Floats top_ps,
+            Floats min_ps, IndexRows noise_keys, Array<int32_t, 1> result) {
+  const auto logits = rows_of(input);
+  const int count = logits.count;
+  const auto temperature = span_of(temperatures, count), top_p = span_of(top_ps, count);
+  const auto min_p = span_of(min_ps, count);
+  const auto top_k = span_of(top_ks, count);
+  const auto keys = rows_of(noise_keys, count, 2);
+  const auto tokens = span_of(result, count);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(count, logits.width, [&](int r) {
+      const Draw draw{temperature[r], top_k[r], top_p[r], min_p[r], {uint32_t(keys[r][0]), uint32_t(keys[r][1])}};
+      tokens[r] = Logits({logits[r], size_t(logits.width)}).sample(draw);
+    });
+  });
+}
+
+void logprobs(Runtime& runtime, Input input, Indices token_ids, Array<int32_t, 2> result_ids,
+              Output result_logprobs, Array<int32_t, 1> result_ranks) {
+  const auto logits = rows_of(input);
+  const auto tokens = span_of(token_ids, logits.count);
+  const auto ids = rows_of(result_ids, logits.count);
+  const auto values = rows_of(result_logprobs, ids.count, ids.width);
+  const auto ranks = span_of(result_ranks, logits.count);
+  require(ids.width >= 1 && ids.width - 1 <= logits.width, "more logprobs than tokens");
+  runtime.launch([=, &runtime] {
+    check_indices(tokens, logits.width, "a token id is outside the vocabulary");
+    runtime.pool.for_rows(logits.count, logits.width, [&](int r) {
+      const Logits row({logits[r], size_t(logits.width)});
+      std::vector<Candidate> wanted = row.top(ids.width - 1);
+      wanted.insert(wanted.begin(), {logits[r][tokens[r]], tokens[r]});
+      const auto logprob = row.normalizer();
+      for (int i = 0; i < ids.width; i++) {
+        ids[r][i] = wanted[i].token;
+        values[r][i] = logprob(wanted[i].logit);
+      }
+      ranks[r] = row.rank(wanted[0].logit);
+    });
+  });
+}
+
+// Arrays are never converted: a kernel must not write to, or record the address of, a copy.
+template <class T>
+auto argument() {
+  if constexpr (std::is_arithmetic_v<T>)
+    return nb::arg();
+  else
+    return nb::arg().noconvert();
+}
+
+template <class Result, class... Arguments>
+void define(nb::class_<Runtime>& runtime, const char* name, Result (*kernel)(Runtime&, Arguments...)) {
+  runtime.def(name, kernel, nb::call_guard<nb::gil_scoped_release>(),
+              argument<Arguments>()...);
+}
+
+}  // namespace
+
+NB_MODULE(LOCKSTEP_MODULE, m) {
+  m.def("instruction_sets", instruction_sets);
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("float16", Format::kFloat16)
+      .value("bfloat16", Format::kBFloat16);
+  nb::class_<Matrix>(m, "Matrix").def_ro("inputs", &Matrix::inputs).def_ro("outputs", &Matrix::outputs);
+  nb::class_<Experts>(m, "Experts").def("__init__", make_experts);
+  nb::class_<KVCache>(m, "KVCache")
+      .def("__init__", make_cache)
+      .def_ro("heads", &KVCache::heads)
+      .def_ro("head_size", &KVCache::head_size);
+  nb::class_<Program>(m, "Program").def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Runtime> runtime(m, "Runtime");
+  runtime.def(nb::init<int>())
+      .def("begin_recording", &Runtime::begin_recording)
+      .def("end_recording", &Runtime::end_recording);
+  define(runtime, "pack", pack);
+  define(runtime, "embed", embed);
+  define(runtime, "linear", linear);
+  define(runtime, "add_rms_norm", add_rms_norm);
+  define(runtime, "add_gated", add_gated);
+  define(runtime, "rope_and_store", rope_and_store);
+  define(runtime, "attention", attention);
+  define(runtime, "route", route_tokens);
+  define(runtime, "mix_experts", mix_experts);
+  define(runtime, "sample", sample);
+  define(runtime, "logprobs", logprobs);
+}
+
+}  // namespace LOCKSTEP_ISA

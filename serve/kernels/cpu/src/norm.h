@@ -1,0 +1,30 @@
+// Kernels that treat each row on its own: scaled sums and RMSNorm.
+#pragma once
+
+#include "elementary.h"
+
+namespace LOCKSTEP_ISA {
+
+// to += scale * x
+inline void add_scaled(float* to, const float* x, float scale, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    int left = width - i;
+    store_some(to + i, fma(load_some(x + i, left), splat(scale), load_some(to + i, left)), left);
+  }
+}
+
+// `out` may be `x`.
+inline void rms_norm(const float* x, const float* weight, float epsilon, int width, float* out) {
+  Vec squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    Vec v = load_some(x + i, width - i);
+    squares = fma(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / float(width) + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    int left = width - i;
+    store_some(out + i, load_some(x + i, left) * scale * load_some(weight + i, left), left);
+  }
+}
+
+}  // namespace LOCKSTEP_ISA

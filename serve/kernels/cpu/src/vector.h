@@ -1,0 +1,158 @@
+// The vector type that every kernel is written over, and the few operations on it that differ
+// between instruction sets. The build compiles the whole extension once for each set, in a
+// namespace of its own, and forbids the compiler to fuse a multiply and an add by itself: results
+// must not depend on how a template happened to be inlined.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace LOCKSTEP_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// How many vectors of running sums a tile may hold, leaving registers for its operands.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kSumRegisters = 24;
+#else
+constexpr int kSumRegisters = 12;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+template <class Int>
+constexpr Int ceil_div(Int a, std::type_identity_t<Int> b) {
+  return (a + b - 1) / b;
+}
+
+template <class Int>
+constexpr Int round_up(Int a, std::type_identity_t<Int> b) {
+  return ceil_div(a, b) * b;
+}
+
+// Calls `body` with `n`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+void with_constant(int n, Body&& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+inline Vec load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// Loads at most `count` lanes, for the ragged end of a row.
+inline Vec load_some(const float* from, int count, float rest = 0) {
+  if (count >= kLanes) return load(from);
+  Vec v = splat(rest);
+  for (int i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+
+inline void store_some(float* to, Vec v, int count) {
+  if (count >= kLanes) return store(to, v);
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+#if defined(__AVX512F__)
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec load(const Half* from) {
+  // The unmasked form sets off a false warning in GCC 12's own header.
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
+#elif defined(__AVX2__)
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec load(const Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
+
+#else
+
+inline bool any_greater(Vec a, Vec b) {
+  Ints greater = a > b;
+  return greater[0] | greater[1] | greater[2] | greater[3];
+}
+
+#if defined(__aarch64__)
+inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+inline Vec load(const Half* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(reinterpret_cast<const uint16_t*>(from))));
+}
+#else
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec load(const Half* from) {
+  using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
+  Shorts packed;
+  std::memcpy(&packed, from, sizeof packed);
+  Ints bits = __builtin_convertvector(packed, Ints), size = bits & 0x7fff;
+  Vec normal = Vec((size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23));
+  Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
+  return Vec(Bits(size < 0x400 ? subnormal : normal) | Bits(bits & 0x8000) << 16);
+}
+#endif
+
+#endif
+
+// Folds the lanes into one value, always in the same order.
+template <class Combine>
+float reduce(Vec v, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, v);
+#pragma GCC unroll 4
+  for (int width = kLanes / 2; width; width /= 2)
+    for (int i = 0; i < width; i++) lanes[i] = combine(lanes[i], lanes[i + width]);
+  return lanes[0];
+}
+
+inline float sum_lanes(Vec v) {
+  return reduce(v, [](float a, float b) { return a + b; });
+}
+
+inline float max_lane(Vec v) {
+  return reduce(v, [](float a, float b) { return a > b ? a : b; });
+}
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int i = 0; i < kLanes; i++) numbers[i] = i;
+  return numbers;
+}
+
+}  // namespace LOCKSTEP_ISA

@@ -1,0 +1,147 @@
+"""What a kernel back end provides, and the data that it is given.
+
+Every kernel is invariant: an output element has one order of reduction, whatever else is in the
+batch. Kernels take contiguous tensors on the back end's device, and indices are int32.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+# Each is laid out as its back end likes, and only that back end looks inside.
+Linear: TypeAlias = Any
+Experts: TypeAlias = Any
+LayerCache: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's tokens: a run of consecutive positions from each of some sequences."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    rope_rows: Tensor  # [tokens], rows of the RoPE table
+    slots: Tensor  # [tokens], rows of block_tables
+    query_starts: Tensor  # [sequences + 1], offsets into token_ids
+    block_tables: Tensor  # [slots, max_blocks]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    blocks: int
+    block_size: int
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor  # [width], float32
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class QKNorm:
+    """A weight as long as a head normalises each head; one as long as all heads, the whole row."""
+
+    query: Tensor  # float32
+    key: Tensor  # float32
+    epsilon: float
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # [tokens, top_k], the likeliest first and the lower index among equals
+    weights: Tensor  # [tokens, top_k], float32
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How to draw one token from each row of logits.
+
+    A token's weight is exp((logit - greatest logit) / temperature). The filters apply in the order
+    top_k, top_p, min_p, and keep every token that ties with one that they keep. The winner is the
+    remaining token with the greatest weight / noise, where the noise is exponentially distributed:
+
+        hash  = scramble(scramble(token ^ keys[0]) + keys[1])   # MurmurHash3's 32-bit finaliser
+        noise = -log(1 - ((hash >> 1) + 0.5) / 2**31)
+
+    That draws each token in proportion to its weight, with no state and no sum to be ordered.
+    """
+
+    temperatures: Tensor  # [rows], float32; 0 takes the first greatest logit
+    top_ks: Tensor  # [rows]; 0 or less keeps all
+    top_ps: Tensor  # [rows], float32
+    min_ps: Tensor  # [rows], float32
+    noise_keys: Tensor  # [rows, 2]
+
+
+class TopLogprobs(NamedTuple):
+    token_ids: Tensor  # [rows, 1 + count]: the given token, then the likeliest in order
+    logprobs: Tensor  # [rows, 1 + count], float32
+    ranks: Tensor  # [rows], of the given token, from 1
+
+
+class Kernels(Protocol):
+    device: torch.device
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""
+
+    def pack_experts(self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]) -> Experts:
+        """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
+
+    def new_cache(self, shape: CacheShape) -> LayerCache: ...
+
+    def embed(self, token_ids: Tensor, table: Linear, scale: float) -> Tensor:
+        """Rows of a packed weight, times `scale`."""
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        """x W' + b, or silu(gate) * up if the weight is gated."""
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
+    ) -> Tensor:
+        """Add `scale * update` to `residual` in place, and return the result normalised."""
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
+        """Add `sigmoid(gate) * x` to `total` in place. `gate` is [tokens, 1]."""
+
+    def rope_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, cache the keys and values, return the queries.
+
+        `qkv` is spent. A row of `rope` is n cosines and n sines, in float32. They turn element i
+        of each head with element i + n, and leave what lies beyond 2n. A value that is not finite is
+        stored as 0, or it would reach earlier tokens through their zero weights.
+        """
+
+    def attention(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        """Attend to cached positions up to each query's own, at most `window` of them."""
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        """Weights are a softmax over all experts, or over the chosen ones if renormalised."""
+
+    def experts(self, x: Tensor, weights: Experts, routing: Routing) -> Tensor:
+        """The weighted sum of each token's experts, added in the routing's order."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """One token for each row of float32 logits; -1 for a row with NaN or no finite peak."""
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
+        """Among equal logits the lower token id comes first."""
+
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+        """The row counts, ascending, at which it pays to capture a decode step."""
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a faster `forward`, which must call only kernels, on tensors that stay put.
+
+        Its result holds until the next step begins.
+        """

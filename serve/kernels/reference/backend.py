@@ -1,0 +1,144 @@
+"""The model's kernels, written to be read.
+
+Each computes in float64 and rounds once to float32. PyTorch orders its sums by the batch's shape,
+and that rounding hides the difference from all but about one value in a hundred million.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Routing
+from serve.kernels.reference import sampling
+
+
+@dataclass(frozen=True, slots=True)
+class _Linear:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Cache:
+    keys: Tensor  # [blocks, block_size, heads, head_size]
+    values: Tensor
+
+
+class ReferenceKernels:
+    device = torch.device("cpu")
+
+    sample = staticmethod(sampling.sample)
+    logprobs = staticmethod(sampling.logprobs)
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> _Linear:
+        return _Linear(weight.clone(), None if bias is None else bias.double(), gated)
+
+    def pack_experts(
+        self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]
+    ) -> list[tuple[_Linear, _Linear]]:
+        return [
+            (self.pack_linear(gate_up, None, gated=True), self.pack_linear(down, None))
+            for gate_up, down in zip(gate_ups, downs, strict=True)
+        ]
+
+    def new_cache(self, shape: CacheShape) -> _Cache:
+        size = (2, shape.blocks, shape.block_size, shape.heads, shape.head_size)
+        return _Cache(*torch.empty(size, dtype=shape.dtype))
+
+    def embed(self, token_ids: Tensor, table: _Linear, scale: float) -> Tensor:
+        return table.weight[token_ids].float() * scale
+
+    def linear(self, x: Tensor, weight: _Linear) -> Tensor:
+        x = x.double()
+        y = torch.cat([x @ rows.double().T for rows in weight.weight.split(512)], dim=1)
+        if weight.bias is not None:
+            y += weight.bias
+        if weight.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = functional.silu(gate) * up
+        return y.float()
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
+    ) -> Tensor:
+        if update is not None:
+            residual += scale * update
+        return _rms_norm(residual, norm.weight, norm.epsilon).float()
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
+        total += gate.double().sigmoid().float() * x
+
+    def rope_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: _Cache, batch: Batch
+    ) -> Tensor:
+        _, block_size, heads, head_size = cache.keys.shape
+        kv_width = heads * head_size
+        q, k, v = qkv.double().split([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], dim=1)
+        if norm is not None:
+            q, k = _rms_norm(q, norm.query, norm.epsilon), _rms_norm(k, norm.key, norm.epsilon)
+        q, k, v = (x.unflatten(1, (-1, head_size)) for x in (q, k, v))
+        angles = rope[batch.rope_rows]
+
+        blocks = batch.block_tables[batch.slots, batch.positions // block_size]
+        limit = torch.finfo(cache.keys.dtype).max
+        for pages, x in ((cache.keys, _rotate(k, angles)), (cache.values, v.nan_to_num(0, 0, 0))):
+            pages[blocks, batch.positions % block_size] = x.clamp(-limit, limit).to(pages.dtype)
+        return _rotate(q, angles).flatten(1).float()
+
+    def attention(
+        self, queries: Tensor, cache: _Cache, batch: Batch, scale: float, window: int | None
+    ) -> Tensor:
+        _, block_size, heads, head_size = cache.keys.shape
+        out = torch.empty_like(queries)
+        for start, end in pairwise(batch.query_starts.tolist()):
+            positions = batch.positions[start:end]
+            seen = torch.arange(int(positions[-1]) + 1)
+            place = batch.block_tables[batch.slots[start], seen // block_size], seen % block_size
+            q = queries[start:end].double().view(end - start, heads, -1, head_size)
+            scores = torch.einsum("thgd,shd->hgts", q, cache.keys[place].double()) * scale
+            distance = positions[:, None] - seen
+            hidden = (distance < 0) | (distance >= (window or len(seen)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            mixed = torch.einsum("hgts,shd->thgd", weights, cache.values[place].double())
+            out[start:end] = mixed.flatten(1)
+        return out
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = logits.double().softmax(dim=1).gather(1, chosen)
+        if renormalize:
+            weights /= weights.sum(dim=1, keepdim=True)
+        return Routing(chosen.int().contiguous(), weights.float())
+
+    def experts(
+        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing
+    ) -> Tensor:
+        results = x.new_empty(*routing.experts.shape, x.shape[1])  # [tokens, top_k, hidden]
+        for expert in routing.experts.unique().tolist():
+            tokens, ranks = torch.where(routing.experts == expert)
+            gate_up, down = weights[expert]
+            results[tokens, ranks] = self.linear(self.linear(x[tokens], gate_up), down)
+        return (results.double() * routing.weights[..., None]).sum(dim=1).float()
+
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+        return ()
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return forward
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    spans = x.double().unflatten(1, (-1, len(weight)))
+    return functional.rms_norm(spans, weight.shape, weight.double(), epsilon).flatten(1)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].double().chunk(2, dim=-1)
+    pairs = cos.shape[-1]
+    a, b, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

@@ -1,0 +1,125 @@
+"""Rotary position embeddings: each scaling type as frequencies, and those as a table."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve.errors import StartupError
+
+Parameters = Mapping[str, Any]  # `rope_parameters`, as transformers standardises them
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    # LongRoPE keeps other frequencies for sequences that stay within the original context.
+    short_frequencies: tuple[float, ...] = ()
+    short_length: int = 0
+
+    def is_long(self, prompt_length: int, max_tokens: int) -> bool:
+        """Whether a request may pass the original context under LongRoPE.
+
+        It is settled for the whole request before it starts, so that chunking and caching have no
+        say. The last token is never fed to the model and does not count.
+        """
+        return 0 < self.short_length < prompt_length + max(max_tokens - 1, 0)
+
+    def first_row(self, long: bool) -> int:
+        """The row of the table for position 0."""
+        return self.short_length if long else 0
+
+    def table(self, length: int) -> NDArray[np.float32]:
+        """[rows, cosines and then sines]. The short positions, if there are any, come first."""
+        angles = _angles(length, self.frequencies)
+        if self.short_length:
+            angles = np.concatenate([_angles(self.short_length, self.short_frequencies), angles])
+        table = np.empty((len(angles), 2, angles.shape[1]), np.float32)
+        np.cos(angles, out=table[:, 0])
+        np.sin(angles, out=table[:, 1])
+        table *= self.amplitude
+        return table.reshape(len(angles), -1)
+
+
+def read_rope(parameters: Parameters, rotary_size: int, context_length: int) -> Rope:
+    kind = parameters.get("rope_type")
+    if kind not in _SCALINGS:
+        raise StartupError(
+            f"The RoPE type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}."
+        )
+    exponents = np.arange(0, rotary_size, 2, dtype=np.float32) / rotary_size
+    base = 1 / (parameters["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
+    if parameters.get("factor") is None:
+        original = parameters.get("original_max_position_embeddings", context_length)
+        parameters = {**parameters, "factor": context_length / original}
+    rope = _SCALINGS[kind](base, parameters)
+    return replace(rope, amplitude=float(parameters.get("attention_factor") or rope.amplitude))
+
+
+def _angles(length: int, frequencies: tuple[float, ...]) -> NDArray[np.float32]:
+    # Rounded to float32, as they were when the model was trained.
+    return np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32))
+
+
+def _stretched(base: NDArray[Any], factor: Any, share: Any = 1.0) -> tuple[float, ...]:
+    """Each frequency, slowed by `factor` to the extent of its `share`."""
+    return tuple((base / factor * share + base * (1 - share)).tolist())
+
+
+def _default(base: NDArray[Any], parameters: Parameters) -> Rope:
+    return Rope(tuple(base.tolist()))
+
+
+def _linear(base: NDArray[Any], parameters: Parameters) -> Rope:
+    return Rope(_stretched(base, parameters["factor"]))
+
+
+def _llama3(base: NDArray[Any], parameters: Parameters) -> Rope:
+    turns = base * parameters["original_max_position_embeddings"] / math.tau
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    share = np.clip((high - turns) / max(high - low, 1e-9), 0, 1)
+    return Rope(_stretched(base, parameters["factor"], share))
+
+
+def _yarn(base: NDArray[Any], parameters: Parameters) -> Rope:
+    def pair_that_turns(times: float) -> float:  # within the original context
+        wavelength = parameters["original_max_position_embeddings"] / times
+        return len(base) * math.log(wavelength / math.tau, parameters["rope_theta"])
+
+    def amplitude(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
+
+    first = pair_that_turns(parameters.get("beta_fast") or 32)
+    last = pair_that_turns(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(base) - 1)
+    share = np.clip((np.arange(len(base)) - first) / (last - first or 1e-3), 0, 1)
+    own, overall = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    return Rope(
+        _stretched(base, parameters["factor"], share),
+        amplitude(own) / amplitude(overall) if own and overall else amplitude(1),
+    )
+
+
+def _longrope(base: NDArray[Any], parameters: Parameters) -> Rope:
+    original = parameters["original_max_position_embeddings"]
+    return Rope(
+        _stretched(base, np.array(parameters["long_factor"])),
+        math.sqrt(1 + math.log(max(parameters["factor"], 1), original)),
+        _stretched(base, np.array(parameters["short_factor"])),
+        original,
+    )
+
+
+_SCALINGS: Mapping[Any, Callable[[NDArray[Any], Parameters], Rope]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

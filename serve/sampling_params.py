@@ -1,0 +1,115 @@
+"""How a request's tokens are drawn, and when it ends."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from serve.errors import RequestError
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+_INT32_MAX = 2**31 - 1
+
+# name: (type, least, greatest)
+_RANGES: Mapping[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_SAMPLES),
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, -1, _INT32_MAX),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 1e-6, 1e6),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "max_tokens": (int, 0, _INT32_MAX),
+    "min_tokens": (int, 0, _INT32_MAX),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+}
+_OPTIONAL = frozenset({"seed", "max_tokens", "logprobs", "prompt_logprobs"})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """The fields have vLLM's names and defaults; docs/python.md says what each one does."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        # Values are copied into plain types, so that nothing changes once it has been checked.
+        plain = {
+            name: _number(name, value, *bounds)
+            for name, bounds in _RANGES.items()
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL
+        }
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            plain[name] = bool(getattr(self, name))
+        if self.stop is not None:
+            plain["stop"] = _stop_strings(self.stop)
+        if self.stop_token_ids is not None:
+            plain["stop_token_ids"] = token_ids("stop_token_ids", self.stop_token_ids)
+        if self.logit_bias is not None:
+            plain["logit_bias"] = _logit_bias(self.logit_bias)
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+        if self.top_p == 0:
+            raise RequestError("top_p must be above 0.", "top_p")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens is {self.min_tokens:,} but max_tokens is {self.max_tokens:,}.",
+                "min_tokens",
+            )
+
+
+def token_ids(name: str, values: object) -> list[int]:
+    """Check that `values` holds integers. Whether the model has such tokens is checked later."""
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes):
+        raise RequestError(f"{name} must be a list of token ids.", name)
+    return [v if type(v) is int else _number(name, v, int, 0, _INT32_MAX) for v in values]
+
+
+def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
+    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if not (is_number and least <= value <= greatest):
+        wanted = "an integer" if kind is int else "a number"
+        raise RequestError(
+            f"{name} must be {wanted} from {least:,} to {greatest:,}, not {reprlib.repr(value)}.",
+            name,
+        )
+    return kind(value)
+
+
+def _stop_strings(stop: object) -> list[str]:
+    strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if len(strings) > MAX_STOP_STRINGS or not all(isinstance(s, str) and s for s in strings):
+        raise RequestError(f"stop must be up to {MAX_STOP_STRINGS} strings, none empty.", "stop")
+    return strings
+
+
+def _logit_bias(bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
+    values = [_number("logit_bias", value, float, -100, 100) for value in bias.values()]
+    return dict(zip(token_ids("logit_bias", bias.keys()), values, strict=True))

@@ -1,0 +1,133 @@
+"""An engine process and its open requests, as `AsyncLLM` and the HTTP server both use them."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from serve.config import Config
+from serve.errors import EngineError, RequestError
+from serve.models.description import describe_model
+from serve.outputs import RequestOutput
+from serve.text.frontend import Frontend
+from serve.text.generation import Generation
+from serve.text.tokenizer import Tokenizer
+
+
+class _Reader:
+    """Who is waiting for some generations. A slow one skips outputs and never queues them."""
+
+    def __init__(self) -> None:
+        self.changed: dict[Generation, None] = {}
+        self.woken = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def notify(self, generation: Generation) -> None:
+        if not self.changed:
+            with suppress(RuntimeError):  # its loop has closed
+                self._loop.call_soon_threadsafe(self.woken.set)
+        self.changed[generation] = None
+
+
+class Service:
+    def __init__(self, config: Config) -> None:
+        from serve.workers.engine_process import EngineProcess  # it needs msgspec
+
+        self._engine = EngineProcess()
+        try:
+            model = describe_model(config)
+            self._engine.load(config, model)
+            tokenizer = Tokenizer(Path(model.folder))
+            self.frontend = Frontend(config, model, tokenizer, self._engine.wait_until_ready())
+        except BaseException:
+            self._engine.close()
+            raise
+        self.failure: str | None = None  # why it can serve no more
+        self._open: dict[int, tuple[Generation, _Reader]] = {}  # by sequence id
+        self._names: dict[str, Generation] = {}
+        self._lock = threading.Lock()  # over all of the above, and the generations
+        threading.Thread(target=self._receive, name="lockstep-updates", daemon=True).start()
+
+    async def stream(
+        self, generations: Sequence[Generation]
+    ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        """Run the generations together. Yield an index and its output whenever one has grown."""
+        reader = _Reader()
+        unfinished = {generation: index for index, generation in enumerate(generations)}
+        self._start(generations, reader)
+        try:
+            while unfinished:
+                await reader.woken.wait()
+                for generation, output in self._collect(reader):
+                    yield unfinished[generation], output
+                    if output.finished:
+                        del unfinished[generation]
+        finally:
+            self._forget(generations)
+
+    def abort(self, request_id: str) -> None:
+        with self._lock:
+            generation = self._names.get(request_id)
+            if generation is None or not (running := generation.unfinished):
+                return
+            generation.abort()
+            self._open[running[0]][1].notify(generation)
+        self._engine.abort(running)
+
+    def close(self) -> None:
+        self.failure = self.failure or "The engine was closed."
+        self._engine.close()
+
+    def _start(self, generations: Sequence[Generation], reader: _Reader) -> None:
+        with self._lock:
+            if self.failure:
+                raise EngineError(self.failure)
+            for generation in generations:
+                if generation.request_id in self._names:
+                    raise RequestError(f"The request id {generation.request_id!r} is in use.")
+            for generation in generations:
+                self._names[generation.request_id] = generation
+                self._open |= {request.id: (generation, reader) for request in generation.requests}
+        self._engine.add([request for each in generations for request in each.requests])
+
+    def _collect(self, reader: _Reader) -> list[tuple[Generation, RequestOutput]]:
+        with self._lock:
+            changed, reader.changed = reader.changed, {}
+            reader.woken.clear()
+            if self.failure and any(generation.unfinished for generation in changed):
+                raise EngineError(self.failure)
+            if any(generation.failed for generation in changed):
+                raise EngineError("The model's logits for this request were not finite.")
+            return [(generation, generation.output()) for generation in changed]
+
+    def _forget(self, generations: Sequence[Generation]) -> None:
+        with self._lock:
+            running = [id_ for generation in generations for id_ in generation.unfinished]
+            for generation in generations:
+                del self._names[generation.request_id]
+                for request in generation.requests:
+                    del self._open[request.id]
+        if running:
+            self._engine.abort(running)
+
+    def _receive(self) -> None:
+        try:
+            for updates in self._engine.updates():
+                stopped = []
+                with self._lock:
+                    for update in updates:
+                        generation, reader = self._open.get(update.id, (None, None))
+                        if generation and reader and update.id in generation.unfinished:
+                            if generation.apply(update):
+                                stopped.append(update.id)
+                            reader.notify(generation)
+                if stopped:
+                    self._engine.abort(stopped)
+        finally:
+            self._engine.close()
+            with self._lock:
+                self.failure = self.failure or f"No answer can come: {self._engine.cause_of_death()}."
+                for generation, reader in self._open.values():
+                    if generation.unfinished:
+                        reader.notify(generation)

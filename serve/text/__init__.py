@@ -1,0 +1,1 @@
+"""Text in and text out: prompts become the engine's requests, and its updates become outputs."""

@@ -1,0 +1,37 @@
+"""What a model's files say about generating: its end tokens and its sampling defaults."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from serve.errors import RequestError, StartupError
+from serve.models.hub import read_json
+from serve.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def read_eos_token_ids(folder: Path) -> set[int]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        stated = read_json(path).get("eos_token_id") if path.is_file() else None
+        if stated is not None:
+            return set(stated) if isinstance(stated, list) else {stated}
+    return set()
+
+
+def read_sampling_defaults(folder: Path) -> SamplingParams:
+    path = folder / "generation_config.json"
+    stated = read_json(path) if path.is_file() else {}
+    defaults = {name: stated[name] for name in _FIELDS if stated.get(name) is not None}
+    if defaults:
+        logger.info(
+            "Sampling defaults from %s: %s. Turn them off with --generation-config vllm.",
+            path.name,
+            ", ".join(f"{name}={value}" for name, value in defaults.items()),
+        )
+    try:
+        return replace(SamplingParams(), **defaults)
+    except RequestError as error:
+        raise StartupError(f"In {path}, {error} --generation-config vllm ignores it.") from None

@@ -1,0 +1,37 @@
+"""Cuts a growing text at its first stop string."""
+
+from collections.abc import Sequence
+
+
+class StoppableText:
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self.text = ""
+        self._stops = stops
+        self._include_stop = include_stop
+
+    def append(self, addition: str, may_stop: bool) -> str | None:
+        """Return the stop string that the addition completes first, if any, and cut there."""
+        before = len(self.text)
+        self.text += addition
+        matches = [
+            (start + len(stop), start, stop)
+            for stop in (self._stops if may_stop else ())
+            if (start := self.text.find(stop, max(0, before - len(stop) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        end, start, stop = min(matches)
+        self.text = self.text[: end if self._include_stop else start]
+        return stop
+
+    def settled(self) -> str:
+        """The text without any ending that may yet turn out to begin a stop string."""
+        if self._include_stop:
+            return self.text
+        return self.text[: min(map(self._partial_start, self._stops), default=None)]
+
+    def _partial_start(self, stop: str) -> int:
+        start = self.text.find(stop[0], max(0, len(self.text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self.text[start:]):
+            start = self.text.find(stop[0], start + 1)
+        return len(self.text) if start < 0 else start

@@ -1,0 +1,53 @@
+"""Moving small arrays to and from the device without waiting for it."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ALIGNMENT = 4  # elements; Triton compiles again for a pointer that is not a multiple of 16 bytes
+
+
+def packed_size(*sizes: int) -> int:
+    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+
+
+def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
+    """Send integer and float arrays in one copy, as int32 and float32.
+
+    With `into`, arrays of the same sizes land at the same addresses each time.
+    """
+    *starts, total = accumulate((packed_size(array.size) for array in arrays), initial=0)
+    # PyTorch reuses pinned memory only once the copies from it have finished.
+    staging = torch.empty(total, dtype=torch.int32, pin_memory=device.type == "cuda")
+    words = staging.numpy()
+    for array, start in zip(arrays, starts, strict=True):
+        part = words[start : start + array.size]
+        (part.view(np.float32) if array.dtype.kind == "f" else part)[:] = array.ravel()
+    if into is None:
+        landed = staging.to(device, non_blocking=True)
+    else:
+        landed = into[:total].copy_(staging, non_blocking=True)
+    return [_view(landed[s : s + a.size], a) for a, s in zip(arrays, starts, strict=True)]
+
+
+def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
+    """Start copying to the host, and return a function that waits and gives lists."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    done = torch.cuda.current_stream().record_event() if tensors and tensors[0].is_cuda else None
+
+    def wait() -> list[Any]:
+        if done:
+            done.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return wait
+
+
+def _view(words: Tensor, like: NDArray[Any]) -> Tensor:
+    typed = words.view(torch.float32) if like.dtype.kind == "f" else words
+    return typed if like.ndim == 1 else typed.view(like.shape)
