@@ -59,7 +59,9 @@ class Config:
             if value is not None or option.default is not None:
                 _check(option.name, value, value_type(option.type))
         if self.block_size > MAX_BLOCK_SIZE:
-            raise StartupError(f"block_size can be {MAX_BLOCK_SIZE} at most, not {self.block_size}.")
+            raise StartupError(
+                f"block_size can be {MAX_BLOCK_SIZE} at most, not {self.block_size}."
+            )
 
 
 def value_type(annotation: Any) -> Any:

@@ -116,8 +116,8 @@ class Kernels(Protocol):
         """Normalise and rotate queries and keys, cache the keys and values, return the queries.
 
         `qkv` is spent. A row of `rope` is n cosines and n sines, in float32. They turn element i
-        of each head with element i + n, and leave what lies beyond 2n. A value that is not finite is
-        stored as 0, or it would reach earlier tokens through their zero weights.
+        of each head with element i + n, and leave what lies beyond 2n. A value that is not finite
+        is stored as 0, or it would reach earlier tokens through their zero weights.
         """
 
     def attention(

@@ -66,8 +66,9 @@ inline void check_batch(const Batch& batch, const KVCache& cache) {
     if (starts[s] == starts[s + 1]) continue;
     const int first = starts[s], last = starts[s + 1] - 1;
     for (int t = first; t < last; t++)
-      require(batch.slots[t + 1] == batch.slots[t] && batch.positions[t + 1] == batch.positions[t] + 1,
-              "a sequence's tokens are not consecutive");
+      require(
+          batch.slots[t + 1] == batch.slots[t] && batch.positions[t + 1] == batch.positions[t] + 1,
+          "a sequence's tokens are not consecutive");
     const size_t used = batch.positions[last] / cache.block_size + 1;
     check_indices({batch.block_tables[batch.slots[first]], used}, cache.blocks,
                   "a block is outside the cache");

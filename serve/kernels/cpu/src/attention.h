@@ -10,9 +10,9 @@
 
 namespace LOCKSTEP_ISA {
 
-constexpr int kChunk = 256;                  // most positions in a chunk, which is whole blocks
+constexpr int kChunk = 256;                    // most positions in a chunk, which is whole blocks
 constexpr int kScoreStride = kChunk + kLanes;  // a block's last vector may spill past its end
-constexpr int kTaskTiles = 8;                // tiles that share a chunk while it is in cache
+constexpr int kTaskTiles = 8;                  // tiles that share a chunk while it is in cache
 
 // How many vectors wide a tile of `rows` queries is.
 constexpr int tile_width(int rows) { return rows * 4 + 2 < kSumRegisters ? 4 : 2; }
@@ -69,13 +69,22 @@ class HeadAttention {
         int from = std::max(start, tile.first[0]);
         int to = std::min(start + chunk, tile.end[tile.rows - 1]);
         if (from >= to) continue;
-        with_constant<kTileRows>(tile.rows, [&](auto rows) { attend<rows>(tile, start, from, to); });
+        with_constant<kTileRows>(tile.rows,
+                                 [&](auto rows) { attend<rows>(tile, start, from, to); });
       }
     }
     for (int t = 0; t < count; t++) close(tiles[t]);
   }
 
  private:
+  static constexpr int kLookahead = 4;  // strips or blocks between a prefetch and its load
+
+  // A full tile is a prompt's, which finds its chunk in L2. Others are first to read theirs.
+  template <int Height>
+  static void prefetch(const T* address) {
+    Height == kTileRows ? prefetch_near(address) : prefetch_far(address);
+  }
+
   // A vector's worth of one block's keys.
   struct Strip {
     const T* keys;
@@ -117,12 +126,14 @@ class HeadAttention {
   template <int Height>
   void attend(QueryTile& tile, int start, int from, int to) const {
     constexpr int kWidth = tile_width(Height);
-    Strip strips[kChunk];
+    Strip strips[kChunk + kLookahead];
     int count = 0;
     for (int block = from / block_size_; block * block_size_ < to; block++)
       for (int i = 0; i < block_size_ && block * block_size_ + i < to; i += kLanes)
         strips[count++] = {cache_.keys<T>(task_.head, table_[block]) + i,
                            block * block_size_ + i - start};
+    for (int i = 0; i < kLookahead; i++)  // after the last keys come the first values
+      strips[count + i].keys = strips[std::min(i, count - 1)].keys + cache_.page_size() / 2;
 
     int s = 0, d = 0;
     for (; s + kWidth <= count; s += kWidth) score<Height, kWidth>(tile, strips + s);
@@ -138,13 +149,13 @@ class HeadAttention {
   [[gnu::noinline]] void score(const QueryTile& tile, const Strip* strips) const {
     Vec sums[Height][Width] = {};
     const float* queries = tile.queries;
-    const size_t to_values = cache_.page_size() / 2;
-    for (size_t at = 0; at < to_values; at += block_size_, queries += kTileRows) {
+    const size_t size = cache_.page_size() / 2;
+    for (size_t at = 0; at < size; at += block_size_, queries += kTileRows) {
       Vec keys[Width];
 #pragma GCC unroll 4
       for (int c = 0; c < Width; c++) {
         keys[c] = load(strips[c].keys + at);
-        if constexpr (Height < kTileRows) prefetch(strips[c].keys + at + to_values);
+        prefetch<Height>(strips[c + kLookahead].keys + at);
       }
 #pragma GCC unroll 12
       for (int r = 0; r < Height; r++)
@@ -154,7 +165,8 @@ class HeadAttention {
 #pragma GCC unroll 4
     for (int c = 0; c < Width; c++)
 #pragma GCC unroll 12
-      for (int r = 0; r < Height; r++) store(scores_ + r * kScoreStride + strips[c].column, sums[r][c]);
+      for (int r = 0; r < Height; r++)
+        store(scores_ + r * kScoreStride + strips[c].column, sums[r][c]);
   }
 
   // Turns one row's scores in columns [from, to) into weights, and rescales what it has so far.
@@ -183,6 +195,13 @@ class HeadAttention {
     tile.totals[r] = total;
   }
 
+  // What will be read soon after this block's values: more values, or the next chunk's keys.
+  const T* read_after(int block, int to) const {
+    const int later = std::min(block + kLookahead, last_block_);
+    return later * block_size_ < to ? cache_.values<T>(task_.head, table_[later])
+                                    : cache_.keys<T>(task_.head, table_[later]);
+  }
+
   // Adds the weighted values of positions [from, to) to the outputs from element `d` on.
   template <int Height, int Width>
   [[gnu::noinline]] void gather(QueryTile& tile, int d, int start, int from, int to) const {
@@ -193,12 +212,17 @@ class HeadAttention {
       sums[i / Width][i % Width] = load(outputs + i / Width * padded_ + i % Width * kLanes);
     const float* weights = scores_ + (from - start);
     for (int block = from / block_size_, position = from; position < to; block++) {
-      const T* values = cache_.values<T>(task_.head, table_[block]) +
-                        (position - block * block_size_) * head_size_ + d;
+      const T* page = cache_.values<T>(task_.head, table_[block]);
+      const T* values = page + (position - block * block_size_) * head_size_ + d;
+      const ptrdiff_t lead = read_after(block, to) - page;
       for (int stop = std::min(to, (block + 1) * block_size_); position < stop; position++) {
         Vec row[Width];
 #pragma GCC unroll 4
-        for (int c = 0; c < Width; c++) row[c] = load(values + c * kLanes);
+        for (int c = 0; c < Width; c++) {
+          row[c] = load(values + c * kLanes);
+          if (c * kLanes * sizeof(T) % kCacheLine == 0)
+            prefetch<Height>(values + c * kLanes + lead);
+        }
 #pragma GCC unroll 12
         for (int r = 0; r < Height; r++)
 #pragma GCC unroll 4
@@ -220,6 +244,7 @@ class HeadAttention {
   float* const scores_;  // [kTileRows, kScoreStride]
   const int block_size_ = cache_.block_size, head_size_ = cache_.head_size;
   const int padded_ = round_up(head_size_, kLanes), group_ = call_.group();
+  const int last_block_ = (end_of(task_.rows - 1) - 1) / block_size_;
 };
 
 inline void attend(const AttentionCall& call, ThreadPool& pool, Workspace& workspace) {

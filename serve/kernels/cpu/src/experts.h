@@ -27,7 +27,8 @@ inline void route(std::span<const float> logits, bool renormalize, std::span<int
   float total = std::accumulate(weights, weights + top_k, 0.0f);
   if (!renormalize) {
     Vec all{};
-    for (int e = 0; e < count; e += kLanes) all += exp(load_some(&logits[e], count - e, -kInfinity) - peak);
+    for (int e = 0; e < count; e += kLanes)
+      all += exp(load_some(&logits[e], count - e, -kInfinity) - peak);
     total = sum_lanes(all);
   }
   for (int k = 0; k < top_k; k++) weights[k] /= total;

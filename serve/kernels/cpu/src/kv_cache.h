@@ -24,8 +24,9 @@ class KVCache {
         head_size(head_size),
         // Small pages, or the first token would make megabytes resident for every head. The
         // vector at the end allows a whole load from the last values.
-        memory_(map_memory(size_t(heads) * blocks * page_size() * element_bytes(format) + sizeof(Vec),
-                           PageSize::kSmall)) {}
+        memory_(
+            map_memory(size_t(heads) * blocks * page_size() * element_bytes(format) + sizeof(Vec),
+                       PageSize::kSmall)) {}
 
   size_t page_size() const { return size_t(2) * block_size * head_size; }
 

@@ -30,33 +30,41 @@ struct Product {
 
 template <class T>
 struct Tile {
-  const float* x;      // [runs, rows, kRun]
-  const T* weights;    // [panels, depth, kPanelWidth]
-  size_t panel_size;   // in elements
+  const float* x;     // [runs, rows, kRun]
+  const T* weights;   // [panels, depth, kPanelWidth]
+  size_t panel_size;  // in elements
   int runs;
-  float* sums;         // [panels, rows, kPanelWidth]
-  bool resume;         // start from `sums` instead of zero
-  const char* ahead;   // weights that will be wanted soon
-  size_t ahead_step;   // bytes of them to prefetch for each input
+  float* sums;        // [panels, rows, kPanelWidth]
+  bool resume;        // start from `sums` instead of zero
+  const char* ahead;  // weights that will be wanted soon
+  size_t ahead_step;  // bytes of them to prefetch for each input
 };
 
 template <class T, int Height, int Panels>
 [[gnu::noinline]] void multiply_tile(const Tile<T>& tile) {
+  // Narrower vectors have no instruction slots to spare for prefetching, and need it less.
+  constexpr bool kComputeBound = kLanes == 16 && Height > kTileRows / 2;
   Vec sums[Panels][Height][2];
 #pragma GCC unroll 24
   for (int i = 0; i < Panels * Height * 2; i++)
-    sums[i / 2 / Height][i / 2 % Height][i % 2] = tile.resume ? load(tile.sums + i * kLanes) : Vec{};
+    sums[i / 2 / Height][i / 2 % Height][i % 2] =
+        tile.resume ? load(tile.sums + i * kLanes) : Vec{};
 
   const float* x = tile.x;
   const T* weights = tile.weights;
   const char* ahead = tile.ahead;
   for (int run = 0; run < tile.runs; run++, x += (Height - 1) * kRun) {
+    const float* next_run = x + Height * kRun;
 #pragma GCC unroll 2
     for (int k = 0; k < kRun; k++, x++, weights += kPanelWidth, ahead += tile.ahead_step) {
+      if constexpr (kComputeBound) {
+        prefetch_near(next_run + k * Height);
+        prefetch_near(weights + 8 * kPanelWidth);
+      }
 #pragma GCC unroll 4
       for (int p = 0; p < Panels; p++) {
         for (size_t line = 0; line < kPanelWidth * sizeof(T); line += kCacheLine)
-          prefetch(ahead + p * tile.panel_size * sizeof(T) + line);
+          prefetch_far(ahead + p * tile.panel_size * sizeof(T) + line);
         Vec first, second;
         load_panel_row(weights + p * tile.panel_size, first, second);
 #pragma GCC unroll 12
@@ -78,7 +86,7 @@ template <class T, int Height, int Panels>
 struct Band {
   const Product* product;
   int first_row, rows;
-  size_t packed_offset;       // of its rows, in the workspace
+  size_t packed_offset;        // of its rows, in the workspace
   int first_tile, first_task;  // counted over all bands
   int tasks;
 
@@ -134,9 +142,9 @@ class Multiplier {
       int count = ceil_div(rows, std::clamp(fitting, 4 * kTileRows, kMaxBandRows));
       for (int i = 0; i < count; i++) {
         int first = int64_t(rows) * i / count, height = int64_t(rows) * (i + 1) / count - first;
-        Band& band = bands_.emplace_back(Band{&product, first, height, totals.packed_floats,
-                                              totals.tiles, totals.tasks,
-                                              task_count(matrix, height)});
+        Band& band =
+            bands_.emplace_back(Band{&product, first, height, totals.packed_floats, totals.tiles,
+                                     totals.tasks, task_count(matrix, height)});
         totals.packed_floats += size_t(height) * matrix.depth;
         totals.tiles += band.tiles();
         totals.tasks += band.tasks;
@@ -226,6 +234,11 @@ class Multiplier {
           .resume = start > 0,
           .ahead = reinterpret_cast<const char*>(next) + t * length * ahead_step,
           .ahead_step = ahead_step};
+      for (int r = 0; r < height; r++) {
+        const float* out =
+            band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs;
+        for (int c = 0; c < matrix.panel_outputs; c += kLanes) prefetch_far(out + c);
+      }
       with_constant<kTileRows>(height, [&](auto rows) { multiply_tile<T, rows, 1>(tile); });
       if (start + length == matrix.depth) finish(band, panel, row, height, tile.sums);
     }

@@ -30,11 +30,13 @@ std::vector<std::string> instruction_sets() {
 std::shared_ptr<Matrix> pack(Runtime& runtime, Array<const uint8_t, 2> bytes, Format format,
                              std::optional<Floats> bias, bool gated) {
   const auto raw = rows_of(bytes);
-  require(raw.count && raw.width && raw.width % element_bytes(format) == 0 && !(gated && raw.count % 2),
-          "the weight has the wrong shape");
+  require(
+      raw.count && raw.width && raw.width % element_bytes(format) == 0 && !(gated && raw.count % 2),
+      "the weight has the wrong shape");
   const float* offsets = bias ? span_of(*bias, raw.count).data() : nullptr;
   return with_format(format, [&]<class T>(T) {
-    Rows<const T> source{reinterpret_cast<const T*>(raw.data), raw.count, raw.width / int(sizeof(T))};
+    Rows<const T> source{reinterpret_cast<const T*>(raw.data), raw.count,
+                         raw.width / int(sizeof(T))};
     return std::make_shared<Matrix>(source, offsets, format, gated, runtime.arena, runtime.pool);
   });
 }
@@ -49,7 +51,8 @@ void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
   new (self) Experts{std::move(gate_up), std::move(down)};
 }
 
-void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads, int head_size) {
+void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads,
+                int head_size) {
   require(format != Format::kBFloat16, "the cache holds float16 or float32");
   require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
           "the cache has an impossible shape");
@@ -62,7 +65,8 @@ void embed(Runtime& runtime, Indices token_ids, const Matrix& table, float scale
   const auto out = rows_of(result, int(ids.size()), table.inputs);
   runtime.launch([=, &runtime, &table] {
     check_indices(ids, table.outputs, "a token id is outside the vocabulary");
-    runtime.pool.for_rows(out.count, out.width, [&](int t) { table.read_row(ids[t], scale, out[t]); });
+    runtime.pool.for_rows(out.count, out.width,
+                          [&](int t) { table.read_row(ids[t], scale, out[t]); });
   });
 }
 
@@ -97,9 +101,9 @@ void add_gated(Runtime& runtime, Output total, Input input, Input gate_logits) {
 }
 
 void rope_and_store(Runtime& runtime, Output projection, Input rope_table, Indices rope_rows,
-                    std::optional<Floats> query_norm, std::optional<Floats> key_norm, float epsilon, const KVCache& cache,
-                    Indices positions, Indices slots, Indices query_starts, IndexRows block_tables,
-                    Output result) {
+                    std::optional<Floats> query_norm, std::optional<Floats> key_norm, float epsilon,
+                    const KVCache& cache, Indices positions, Indices slots, Indices query_starts,
+                    IndexRows block_tables, Output result) {
   const auto queries = rows_of(result);
   const int kv_width = cache.heads * cache.head_size;
   const auto qkv = rows_of(projection, queries.count, queries.width + 2 * kv_width);
@@ -134,7 +138,8 @@ void attention(Runtime& runtime, Input input, const KVCache& cache, Indices posi
   require(queries.width % (cache.heads * cache.head_size) == 0 && window >= 0,
           "the heads do not match the cache");
   const Batch batch = batch_of(queries.count, positions, slots, query_starts, block_tables);
-  const AttentionCall call{queries, &cache, batch, scale, window, rows_of(result, queries.count, queries.width)};
+  const AttentionCall call{queries, &cache, batch,
+                           scale,   window, rows_of(result, queries.count, queries.width)};
   runtime.launch([=, &runtime] {
     check_batch(call.batch, *call.cache);
     attend(call, runtime.pool, runtime.attention_workspace);
@@ -149,7 +154,8 @@ void route_tokens(Runtime& runtime, Input router_logits, bool renormalize,
   require(chosen.width > 0 && chosen.width <= logits.width, "top_k does not fit the experts");
   runtime.launch([=, &runtime] {
     runtime.pool.for_rows(logits.count, logits.width * chosen.width, [&](int t) {
-      route({logits[t], size_t(logits.width)}, renormalize, {chosen[t], size_t(chosen.width)}, weights[t]);
+      route({logits[t], size_t(logits.width)}, renormalize, {chosen[t], size_t(chosen.width)},
+            weights[t]);
     });
   });
 }
@@ -177,7 +183,11 @@ void sample(Runtime& runtime, Input input, Floats temperatures, Indices top_ks, 
   const auto tokens = span_of(result, count);
   runtime.launch([=, &runtime] {
     runtime.pool.for_rows(count, logits.width, [&](int r) {
-      const Draw draw{temperature[r], top_k[r], top_p[r], min_p[r], {uint32_t(keys[r][0]), uint32_t(keys[r][1])}};
+      const Draw draw{temperature[r],
+                      top_k[r],
+                      top_p[r],
+                      min_p[r],
+                      {uint32_t(keys[r][0]), uint32_t(keys[r][1])}};
       tokens[r] = Logits({logits[r], size_t(logits.width)}).sample(draw);
     });
   });
@@ -217,9 +227,9 @@ auto argument() {
 }
 
 template <class Result, class... Arguments>
-void define(nb::class_<Runtime>& runtime, const char* name, Result (*kernel)(Runtime&, Arguments...)) {
-  runtime.def(name, kernel, nb::call_guard<nb::gil_scoped_release>(),
-              argument<Arguments>()...);
+void define(nb::class_<Runtime>& runtime, const char* name,
+            Result (*kernel)(Runtime&, Arguments...)) {
+  runtime.def(name, kernel, nb::call_guard<nb::gil_scoped_release>(), argument<Arguments>()...);
 }
 
 }  // namespace
@@ -230,13 +240,16 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBFloat16);
-  nb::class_<Matrix>(m, "Matrix").def_ro("inputs", &Matrix::inputs).def_ro("outputs", &Matrix::outputs);
+  nb::class_<Matrix>(m, "Matrix")
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("outputs", &Matrix::outputs);
   nb::class_<Experts>(m, "Experts").def("__init__", make_experts);
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", make_cache)
       .def_ro("heads", &KVCache::heads)
       .def_ro("head_size", &KVCache::head_size);
-  nb::class_<Program>(m, "Program").def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Program>(m, "Program")
+      .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Runtime> runtime(m, "Runtime");
   runtime.def(nb::init<int>())

@@ -29,7 +29,8 @@ inline Bits scramble(Bits x) {
 // Exponentially distributed. Small values decide the race, so they keep their full precision.
 inline Vec noise(const Draw& draw, Ints tokens) {
   Bits hash = scramble(scramble(Bits(tokens) ^ draw.keys[0]) + draw.keys[1]);
-  Vec u = min((__builtin_convertvector(Ints(hash >> 1), Vec) + 0.5f) * 0x1p-31f, splat(0x1.fffffep-1f));
+  Vec u =
+      min((__builtin_convertvector(Ints(hash >> 1), Vec) + 0.5f) * 0x1p-31f, splat(0x1.fffffep-1f));
   return u < 0.25f ? log_ratio(u / (2.0f - u)) : -log(1.0f - u);
 }
 
@@ -58,7 +59,8 @@ class Logits {
     for (;;) {
       int winner = race(draw, floor, sharpness);
       floor = row_[winner];
-      if (draw.top_p >= 1 || floor == peak_ || mass_above(floor, sharpness) < nucleus) return winner;
+      if (draw.top_p >= 1 || floor == peak_ || mass_above(floor, sharpness) < nucleus)
+        return winner;
     }
   }
 

@@ -81,7 +81,9 @@ inline void store_some(float* to, Vec v, int count) {
   for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Into L2, for what is in main memory; and into L1, for what is in L2.
+inline void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
+inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }

@@ -1,0 +1,214 @@
+"""Every back end against PyTorch's own operators, and against itself in other batches."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def close(actual, expected, tolerance=2e-5):
+    assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
+
+
+def weight(outputs, inputs, dtype=torch.float32):
+    return (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 5), (67, 72), (331, 107), (300, 4133)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_is_right_and_the_same_for_any_number_of_rows(
+    kernels, dtype, outputs, inputs, gated
+):
+    w = weight(outputs * (1 + gated), inputs, dtype)
+    x, bias = torch.randn(281, inputs), torch.randn(len(w))
+    packed = kernels.pack_linear(w, bias, gated)
+    expected = functional.linear(x.double(), w.double(), bias.double())
+    if gated:
+        expected = functional.silu(expected[:, :outputs]) * expected[:, outputs:]
+
+    whole = kernels.linear(x, packed)
+    close(whole, expected)
+    for rows in [*range(1, 15), 25, 50]:
+        assert torch.equal(kernels.linear(x[3 : 3 + rows], packed), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_embedding_reads_rows_of_a_packed_weight(kernels, dtype):
+    table, ids = weight(331, 72, dtype), ints([0, 330, 17, 17, 48])
+    table[17, :3] = torch.tensor([1e-7, -3e-6, 60000])  # subnormal and huge in float16
+    out = kernels.embed(ids, kernels.pack_linear(table, None), 12.0)
+    assert torch.equal(out, table[ids].float() * 12)
+
+
+@pytest.mark.parametrize("width", [7, 72, 1030])
+def test_add_rms_norm_updates_the_residual_and_normalises_it(kernels, width):
+    residual, update, gain = torch.randn(40, width), torch.randn(40, width), torch.randn(width)
+    total = residual + 0.22 * update
+    expected = functional.rms_norm(total, [width], gain, 1e-2)
+    close(kernels.add_rms_norm(residual, update, 0.22, Norm(gain, 1e-2)), expected)
+    close(residual, total)
+    close(kernels.add_rms_norm(residual, None, 0.22, Norm(gain, 1e-2)), expected)
+
+
+def test_add_gated(kernels):
+    total, x, gate = (
+        torch.randn(4, 37),
+        torch.randn(4, 37),
+        torch.tensor([[-200.0], [-1], [2], [200]]),
+    )
+    expected = total + gate.sigmoid() * x
+    kernels.add_gated(total, x, gate)
+    close(total, expected)
+
+
+class AttentionCase:
+    """Sequences whose blocks lie shuffled in one cache."""
+
+    LENGTHS = (300, 1, 45)
+
+    def __init__(self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary):
+        self.shape = heads, kv_heads, head_size
+        self.window = window
+        per_sequence = -(-max(self.LENGTHS) // block_size)
+        blocks = per_sequence * len(self.LENGTHS)
+        self.cache_shape = CacheShape(blocks, block_size, kv_heads, head_size, dtype)
+        self.tables = ints(torch.randperm(blocks)).view(len(self.LENGTHS), -1)
+        self.qkv = [torch.randn(n, (heads + 2 * kv_heads) * head_size) for n in self.LENGTHS]
+        angles = torch.randn(max(self.LENGTHS) + 5, int(head_size * rotary) // 2)
+        self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+        spans = {"head": (1, 1), "row": (heads, kv_heads)}.get(norm)
+        self.norm = spans and QKNorm(*(1 + 0.3 * torch.randn(n * head_size) for n in spans), 1e-3)
+
+    def run(self, kernels, chunks):
+        """Feed every sequence in steps of the given sizes, and return each one's outputs."""
+        cache = kernels.new_cache(self.cache_shape)
+        outputs, start = [[] for _ in self.LENGTHS], 0
+        for chunk in chunks:
+            runs = {
+                s: range(n)[start : start + chunk] for s, n in enumerate(self.LENGTHS) if n > start
+            }
+            if not runs:
+                return [torch.cat(parts) for parts in outputs]
+            counts = [len(run) for run in runs.values()]
+            positions = ints([p for run in runs.values() for p in run])
+            slots = ints(list(runs)).repeat_interleave(ints(counts))
+            starts = ints([0, *itertools.accumulate(counts)])
+            batch = Batch(positions, positions, positions + 5, slots, starts, self.tables)
+            qkv = torch.cat([self.qkv[s][start : start + chunk] for s in runs])
+            queries = kernels.rope_and_store(qkv, self.norm, self.rope, cache, batch)
+            out = kernels.attention(queries, cache, batch, 0.2, self.window)
+            for s, part in zip(runs, out.split(counts), strict=True):
+                outputs[s].append(part.clone())
+            start += chunk
+        raise AssertionError("the chunks ran out")
+
+    def expected(self, sequence):
+        heads, kv_heads, size = self.shape
+        q, k, v = self.qkv[sequence].double().split([heads * size, *[kv_heads * size] * 2], dim=1)
+        if self.norm:
+            q, k = (
+                functional.rms_norm(x.unflatten(1, (-1, len(w))), w.shape, w.double(), 1e-3)
+                for x, w in ((q, self.norm.query), (k, self.norm.key))
+            )
+        q, k, v = (x.reshape(len(x), -1, size).transpose(0, 1).clone() for x in (q, k, v))
+        turns = torch.complex(*self.rope[5 : 5 + q.shape[1]].double().chunk(2, dim=1))
+        pairs = turns.shape[1]
+        for x in (q, k):
+            turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * turns
+            x[..., : 2 * pairs] = torch.cat([turned.real, turned.imag], dim=-1)
+        mask = torch.ones(q.shape[1], q.shape[1]).tril().triu(1 - (self.window or 10**6)).bool()
+        out = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
+        return out.transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (9, 3, 64, 16, torch.float16, None, None, 1),
+        (7, 1, 80, 16, torch.float32, None, "head", 1),
+        (2, 2, 96, 32, torch.float32, 37, "row", 0.75),
+        (5, 1, 128, 7, torch.float16, 270, None, 1),
+        (26, 2, 12, 1, torch.float32, 1, None, 1),
+        (4, 2, 24, 256, torch.float32, None, None, 0.5),
+    ],
+    ids=str,
+)
+def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, case):
+    case = AttentionCase(*case)
+    whole = case.run(kernels, itertools.repeat(1000))
+    tolerance = 2e-5 if case.cache_shape.dtype == torch.float32 else 5e-3
+    for sequence, out in enumerate(whole):
+        close(out, case.expected(sequence), tolerance)
+    chunked = case.run(kernels, itertools.cycle([1, 30, 1, 2, 7, 1, 211, 1, 1, 1, 1, 1]))
+    assert all(map(torch.equal, chunked, whole))
+
+
+def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels):
+    case = AttentionCase(2, 1, 16, 16, torch.float16, None, None, 1)
+    clean = case.run(kernels, itertools.repeat(1000))
+    case.qkv[2][20] = torch.nan
+    spoilt = case.run(kernels, itertools.repeat(1000))
+    assert torch.equal(spoilt[2][:20], clean[2][:20])
+    assert spoilt[2][20].isnan().all()
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_routing_takes_the_likeliest_experts_and_the_lower_index_among_equals(kernels, renormalize):
+    logits = torch.randn(9, 61)
+    logits[0] = 0
+    logits[0, 40] = 1
+    routing = kernels.route(logits, 3, renormalize)
+    weights, chosen = logits.softmax(dim=1).topk(3)
+    assert routing.experts[0].tolist() == [40, 0, 1]
+    assert routing.experts[1:].tolist() == chosen[1:].tolist()
+    close(routing.weights, weights / weights.sum(1, keepdim=True) if renormalize else weights)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
+    gate_ups = torch.stack([weight(2 * 43, 72, dtype) for _ in range(6)])
+    downs = torch.stack([weight(72, 43, dtype) for _ in range(6)])
+    x, logits = torch.randn(150, 72), torch.randn(150, 6)
+    logits[:, 0] += 9  # every token takes this one, and none takes the next
+    logits[:, 4] = -99
+    gate_ups[4] = downs[4] = torch.nan
+    packed = kernels.pack_experts(gate_ups, downs)
+    routing = kernels.route(logits, 3, False)
+
+    gate, up = torch.einsum("th,tkih->tki", x, gate_ups[routing.experts].float()).chunk(2, dim=-1)
+    inner = functional.silu(gate) * up * routing.weights[..., None]
+    whole = kernels.experts(x, packed, routing)
+    close(whole, torch.einsum("tki,tkhi->th", inner, downs[routing.experts].float()))
+    for rows in (1, 2, 13):
+        part = kernels.experts(
+            x[5 : 5 + rows], packed, kernels.route(logits[5 : 5 + rows], 3, False)
+        )
+        assert torch.equal(part, whole[5 : 5 + rows])
+
+
+def test_a_captured_pass_follows_its_inputs(kernels):
+    x, packed = torch.randn(3, 40), kernels.pack_linear(weight(40, 40), None)
+
+    def forward():
+        return kernels.linear(kernels.linear(kernels.linear(x, packed), packed), packed)
+
+    replay = kernels.capture(forward)
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay().clone(), forward())

@@ -1,0 +1,74 @@
+"""What is particular to the C++ back end."""
+
+import logging
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from serve import LLM
+from serve.errors import StartupError
+from serve.kernels.cpu import CpuKernels
+from serve.kernels.protocol import Batch, CacheShape
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    weight, x = torch.randn(700, 2500).bfloat16(), torch.randn(70, 2500)
+    results = []
+    for threads in (1, 2, 3, 7):
+        kernels = CpuKernels(threads)
+        packed = kernels.pack_linear(weight, None)
+        results.append(torch.cat([kernels.linear(x[:rows], packed) for rows in (1, 5, 70)]))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_idle_threads_sleep():
+    before = {thread.id for thread in psutil.Process().threads()}
+    kernels = CpuKernels(3)
+    helpers = {thread.id for thread in psutil.Process().threads()} - before
+    kernels.linear(torch.randn(9, 64), kernels.pack_linear(torch.randn(256, 64), None))
+    assert len(helpers) == 2
+    for _ in range(500):
+        if all(psutil.Process(id_).status() == psutil.STATUS_SLEEPING for id_ in helpers):
+            return
+        time.sleep(0.01)
+    pytest.fail("a helper thread is still spinning")
+
+
+def test_wrong_shapes_types_and_indices_raise():
+    kernels = CpuKernels(1)
+    packed = kernels.pack_linear(torch.randn(8, 16), None)
+    with pytest.raises(ValueError, match="wrong shape"):
+        kernels.linear(torch.randn(2, 15), packed)
+    for x in (torch.randn(2, 16).double(), torch.randn(16, 2).T):
+        with pytest.raises(TypeError):
+            kernels.linear(x, packed)
+    with pytest.raises(IndexError, match="vocabulary"):
+        kernels.embed(ints(8), packed, 1.0)
+
+    cache = kernels.new_cache(CacheShape(2, 16, 1, 16, torch.float16))
+    for position, slot, block in [(16, 0, 0), (0, 1, 0), (0, 0, 2), (0, 0, -1)]:
+        batch = Batch(ints(0), ints(position), ints(0), ints(slot), ints(0, 1), ints([block]))
+        with pytest.raises(IndexError):
+            kernels.attention(torch.randn(1, 16), cache, batch, 1.0, None)
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CPU_ISA", "amx")
+    with pytest.raises(StartupError, match=r"'amx'.*portable"):
+        CpuKernels(1)
+
+
+def test_without_the_extension_the_reference_runs_after_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "serve.kernels.cpu._portable", None)
+    with caplog.at_level(logging.WARNING):
+        assert LLM(tiny).generate("Hello", use_tqdm=False)[0].finished
+    assert "SLOWER" in caplog.text
+    with pytest.raises(StartupError, match="did not load"):
+        LLM(tiny, kernels="cpu")
