@@ -90,6 +90,17 @@ def token_ids(name: str, values: object) -> list[int]:
     return [v if type(v) is int else _number(name, v, int, 0, _INT32_MAX) for v in values]
 
 
+def unicode_text(name: str, text: str) -> str:
+    """JSON and Python both allow half a surrogate pair, which no encoder takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} is not valid Unicode: character {error.start:,} is a lone surrogate.", name
+        ) from None
+    return text
+
+
 def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
     is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
     if not (is_number and least <= value <= greatest):
@@ -105,7 +116,7 @@ def _stop_strings(stop: object) -> list[str]:
     strings = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if len(strings) > MAX_STOP_STRINGS or not all(isinstance(s, str) and s for s in strings):
         raise RequestError(f"stop must be up to {MAX_STOP_STRINGS} strings, none empty.", "stop")
-    return strings
+    return [unicode_text("stop", str(string)) for string in strings]
 
 
 def _logit_bias(bias: object) -> dict[int, float]:
