@@ -15,15 +15,19 @@ def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
     family = _find_family(stated)
-    from transformers import CONFIG_MAPPING  # after the quick refusals, as it takes seconds
-
     try:
-        # transformers' own class fills in the family's defaults and older spellings.
-        return _describe(CONFIG_MAPPING[stated["model_type"]].from_dict(stated), family)
+        return _describe(transformers_config(stated), family)
     except StartupError:
         raise
     except Exception as error:  # its validators raise many kinds
         raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from None
+
+
+def transformers_config(stated: dict[str, Any]) -> Any:
+    """transformers' own class, which fills in the family's defaults and older spellings."""
+    from transformers import CONFIG_MAPPING  # not before the quick refusals, as it takes seconds
+
+    return CONFIG_MAPPING[stated["model_type"]].from_dict(stated)
 
 
 def _find_family(stated: Mapping[str, Any]) -> Family:

@@ -63,10 +63,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(config: Config, revision: str | None, patterns: Sequence[str], quiet: bool = False) -> Path:
+def _download(
+    config: Config, revision: str | None, patterns: Sequence[str], quiet: bool = False
+) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class NoBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
