@@ -105,7 +105,9 @@ def _run(engine: Engine, generations: list[Generation], use_tqdm: bool) -> None:
             owners[request.id] = generation
             engine.add(request)
     generated = 0
-    with tqdm(total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
+    with tqdm(
+        total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm
+    ) as bar:
         while engine.busy:
             finished = set()
             for update in engine.step():

@@ -127,7 +127,9 @@ class Service:
         finally:
             self._engine.close()
             with self._lock:
-                self.failure = self.failure or f"No answer can come: {self._engine.cause_of_death()}."
+                self.failure = (
+                    self.failure or f"No answer can come: {self._engine.cause_of_death()}."
+                )
                 for generation, reader in self._open.values():
                     if generation.unfinished:
                         reader.notify(generation)

@@ -31,7 +31,9 @@ class Frontend:
         self.capacity = capacity
         self.max_length = model.max_length
         self.default_params = (
-            read_sampling_defaults(folder) if config.generation_config == "auto" else SamplingParams()
+            read_sampling_defaults(folder)
+            if config.generation_config == "auto"
+            else SamplingParams()
         )
         self._spec = model.spec
         self._prefix_caching = config.enable_prefix_caching
@@ -48,13 +50,18 @@ class Frontend:
         return {"prompt": text, "prompt_token_ids": ids}
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        request_id: str | None = None,
+        must_fit: bool = False,
     ) -> Generation:
+        """An output ends where the context does, unless its max_tokens `must_fit`."""
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {reprlib.repr(params)}.")
         text, tokens, salt = self._read_prompt(prompt)
-        max_tokens = self._max_tokens(len(tokens), params)
+        max_tokens = self._max_tokens(len(tokens), params, must_fit)
         self._check_vocabulary("prompt", tokens)
         self._check_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self._check_vocabulary("logit_bias", params.logit_bias or ())
@@ -99,16 +106,23 @@ class Frontend:
             raise RequestError("The prompt is empty.", "prompt")
         return text, tokens, str(parts.get("cache_salt") or "")
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        """The output ends where the context does. It must also fit the KV cache, alone."""
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, must_fit: bool) -> int:
         room = self.max_length - prompt_length
-        least = max(params.min_tokens, params.max_tokens != 0)
-        if room < least:
-            output = f", and the output needs at least {least:,}" if room >= 0 else ""
+        least = max(params.min_tokens, int(params.max_tokens != 0))
+        if must_fit:
+            least = params.max_tokens or least
+        if room < 0:
             raise RequestError(
                 f"The prompt has {prompt_length:,} tokens but the context holds "
-                f"{self.max_length:,}{output}. Shorten it.",
+                f"{self.max_length:,}. Shorten it.",
                 "prompt",
+            )
+        if room < least:
+            raise RequestError(
+                f"The request needs {prompt_length + least:,} tokens ({prompt_length:,} of them "
+                f"its prompt) but the context holds {self.max_length:,}. Shorten the prompt or "
+                "ask for fewer tokens.",
+                "max_tokens",
             )
         if params.max_tokens is None:
             max_tokens = min(room, max(least, self.capacity.tokens - prompt_length))

@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from serve.errors import RequestError, StartupError
+from serve.models.config_reader import transformers_config
+from serve.models.hub import read_json
+from serve.sampling_params import unicode_text
 
 Message = Mapping[str, Any]
 
@@ -27,12 +30,7 @@ class Tokenizer:
             )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The prompt is not valid Unicode: character {error.start:,} is a lone surrogate."
-            ) from None
+        unicode_text("prompt", text)
         return self._required().encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -52,7 +50,9 @@ class Tokenizer:
             return tokenizer.apply_chat_template(
                 conversation, tokenize=False, add_generation_prompt=True
             )
-        except Exception as error:  # a template is the model's own program, and raises what it likes
+        except (
+            Exception
+        ) as error:  # a template is the model's own program, and raises what it likes
             raise RequestError(f"The chat template refused: {error}", "messages") from None
 
     def _required(self) -> Any:
@@ -62,20 +62,27 @@ class Tokenizer:
 
 
 def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, LlamaTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
+            # Left to choose, transformers may drop BOS and collapse runs of spaces.
+            settings = folder / "tokenizer_config.json"
+            add_bos = not settings.is_file() or read_json(settings).get("add_bos_token", True)
+            return LlamaTokenizer.from_pretrained(folder, add_bos_token=add_bos)
+        config = transformers_config(read_json(folder / "config.json"))
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).split())
         raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
 
 
-def _text_of(content: object) -> str:
+def _text_of(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     texts = []
-    for part in content if isinstance(content, Sequence) else [content]:
+    parts: Sequence[Any] = content if isinstance(content, Sequence) else [content]
+    for part in parts:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind != "text" or not isinstance(part.get("text"), str):
             raise RequestError(f"Only text content is supported, not {kind!r}.", "messages")

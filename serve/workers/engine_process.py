@@ -1,4 +1,4 @@
-"""The engine in a process of its own, where HTTP and tokenizing cannot hold its interpreter lock."""
+"""The engine in a process of its own, so that HTTP and tokenizing never hold up a step."""
 
 import gc
 import os

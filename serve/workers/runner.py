@@ -47,7 +47,9 @@ class Runner:
 
         ends, sampled = np.cumsum(counts), np.array(step.sampled, int)
         scores = [
-            self._sampler.score(hidden[ends[i] - counts[i] : ends[i]], step.slots[i], step.starts[i])
+            self._sampler.score(
+                hidden[ends[i] - counts[i] : ends[i]], step.slots[i], step.starts[i]
+            )
             for i in step.scored
         ]
         samples = self._sampler.sample(

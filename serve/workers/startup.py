@@ -51,7 +51,9 @@ def _load_decoder(config: Config, model: ModelDescription) -> Decoder:
         raise StartupError(
             f"The weights need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
         )
-    return Loader(spec, source, select_kernels(config, thread_count()), dtype).load(model.max_length)
+    return Loader(spec, source, select_kernels(config, thread_count()), dtype).load(
+        model.max_length
+    )
 
 
 def _count_blocks(config: Config, model: ModelDescription, dtype: torch.dtype) -> int:

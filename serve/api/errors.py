@@ -1,0 +1,59 @@
+"""Every error in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from serve.errors import EngineError, RequestError
+
+
+class UnknownModelError(RequestError):
+    pass
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body."""
+    status, message, param, code = 500, str(error), None, None
+    match error:
+        case UnknownModelError():
+            status, param, code = 404, "model", "model_not_found"
+        case RequestError():
+            status, param = 400, error.param
+        case RequestValidationError():
+            status, (message, param) = 400, _first_problem(error)
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case EngineError():
+            pass
+        case _:
+            message = "The server failed. Its log has the cause."
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    # Escaped to ASCII, since a message may quote input that is not valid Unicode.
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (RequestError, RequestValidationError, HTTPException, EngineError, Exception):
+        app.add_exception_handler(kind, respond)
+
+
+def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
+    problem = error.errors()[0]
+    if problem["type"] == "json_invalid":
+        return f"The body is not valid JSON: {problem['ctx']['error']}.", None
+    path = [str(part) for part in problem["loc"][1:]]
+    if not path:
+        return "The body must be a JSON object, sent as Content-Type: application/json.", None
+    return f"{'.'.join(path)}: {problem['msg']}.", path[0]

@@ -1,0 +1,119 @@
+"""Text that is decoded a token at a time, against the tokenizer's decoding of it all."""
+
+import json
+import random
+import shutil
+
+import pytest
+import sentencepiece
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serve import LLM, SamplingParams
+from serve.text.detokenizer import Detokenizer
+from serve.text.stop_strings import StoppableText
+from serve.text.tokenizer import Tokenizer
+from tests.checkpoints import VOCAB_SIZE
+
+SAMPLE = "Hello there, 访问🌶 the  fox é\n jumps"
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_folder(tiny, tmp_path_factory):
+    """A model whose only tokenizer file is `tokenizer.model`, trained as Llama 2's was."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny / name, folder)
+    words = ["Hello", "there", "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog,"]
+    rng = random.Random(0)
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(" ".join(rng.choices(words, k=8)) for _ in range(200)),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB_SIZE,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    return folder
+
+
+@pytest.fixture(scope="module", params=["tiny", "sentencepiece_folder"])
+def tokenizer(request):
+    return Tokenizer(request.getfixturevalue(request.param))
+
+
+def stream(tokenizer, prompt, output):
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special=True)
+    return "".join(map(detokenizer.push, output))
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(parts=st.lists(st.sampled_from([*SAMPLE, *SAMPLE.split(), " Hello"]), min_size=1))
+def test_prompt_and_streamed_text_make_the_decoding_of_all_ids(tokenizer, parts):
+    ids = tokenizer.encode("".join(parts), add_special_tokens=False)
+    for cut in range(len(ids)):
+        if "\ufffd" not in (prompt := tokenizer.decode(ids[:cut])):
+            assert prompt + stream(tokenizer, ids[:cut], ids[cut:]) == tokenizer.decode(ids)
+
+
+def test_output_cut_inside_a_character_ends_before_it(tokenizer):
+    ids = tokenizer.encode("访问🌶", add_special_tokens=False)
+    texts = {stream(tokenizer, [], ids[:cut]) for cut in range(len(ids) + 1)}
+    assert texts == {"", "访", "访问", "访问🌶"}
+
+
+def test_a_stray_byte_costs_no_other_text(tokenizer):
+    ids = tokenizer.encode("访问 fox", add_special_tokens=False)
+    third = next(i for i in range(len(ids)) if tokenizer.decode(ids[:i]) == "访")
+    assert stream(tokenizer, [], ids[: third + 1] + ids[third + 3 :]) == "访\ufffd fox"
+
+
+def test_a_skipped_special_token_does_not_swallow_the_next_space(tokenizer):
+    ids = tokenizer.encode("Hello there", add_special_tokens=False)
+    cut = len(tokenizer.encode("Hello", add_special_tokens=False))
+    output = [tokenizer.eos_token_id, *ids[cut:]]
+    assert stream(tokenizer, [*ids[:cut], tokenizer.eos_token_id], output) == " there"
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_sentencepiece_model_alone_is_a_tokenizer(sentencepiece_folder, tmp_path, with_config):
+    folder = shutil.copytree(sentencepiece_folder, tmp_path / "model")
+    if with_config:
+        config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    oracle = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    params = SamplingParams(temperature=0, max_tokens=2, logit_bias={oracle["▁Hello"]: 100})
+    result = LLM(folder).generate(SAMPLE, params, use_tqdm=False)[0]
+    assert result.prompt_token_ids == [oracle.bos_id(), *oracle.encode(SAMPLE)]
+    assert result.outputs[0].text == " Hello Hello"
+
+
+def feed(pieces, stops, include_stop=False):
+    text, shown = StoppableText(stops, include_stop), []
+    for piece in pieces:
+        if text.append(piece, may_stop=True):
+            break
+        shown.append(text.settled())
+    return shown, text.text
+
+
+def test_a_possible_stop_is_held_back_and_released_if_none_comes():
+    pieces = ["The quick", " brown", " f"]
+    held = ["The quick", "The quick br", "The quick br"]
+    assert feed([*pieces, "ox"], ["own fo"]) == (held, "The quick br")
+    assert feed([*pieces, "ly"], ["own fo"])[0] == [*held, "The quick brown fly"]
+    assert feed([*pieces, "ox"], ["own fo"], include_stop=True)[1] == "The quick brown fo"
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3)
+)
+def test_stopping_does_not_depend_on_how_the_text_is_split(pieces, stops):
+    shown, final = feed(pieces, stops)
+    assert final == feed("".join(pieces), stops)[1]
+    assert all(final.startswith(text) for text in shown)
+    assert not any(stop in final for stop in stops)
