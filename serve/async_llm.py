@@ -43,9 +43,12 @@ class AsyncLLM:
         messages: Sequence[Message],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
-        prompt = await asyncio.to_thread(self._service.frontend.chat_prompt, messages)
+        prompt = await asyncio.to_thread(
+            self._service.frontend.chat_prompt, messages, **template_options
+        )
         async with aclosing(self.generate(prompt, sampling_params, request_id)) as outputs:
             async for output in outputs:
                 yield output

@@ -1,6 +1,7 @@
 """Every option of the engine. `LLM(...)` and the command-line flags both derive from this."""
 
 import difflib
+import math
 import types
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, Union, get_args, get_origin
@@ -22,17 +23,24 @@ class Config:
     generation_config: Literal["auto", "vllm"] = _option(
         "auto", "auto takes sampling defaults from the model's file; vllm ignores them"
     )
-    device: Literal["auto", "cpu"] = _option("auto", "where the model runs")
-    kernels: Literal["auto", "cpu", "reference"] = _option("auto", "the kernel back end")
+    chat_template: str | None = _option(
+        None, "a Jinja template, or its file, to replace the model's"
+    )
+    device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = _option("auto", "the kernel back end")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto", "precision of the weights; auto keeps the checkpoint's"
     )
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = _option(
+    quantization: Literal["int8", "int4"] | None = _option(
+        None, "store weights in fewer bits, converting them while loading"
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = _option(
         "auto", "precision of the KV cache; auto is 16 bits"
     )
     kv_cache_memory_bytes: int | None = _option(
         None, "size of the KV cache; by default it follows free memory"
     )
+    gpu_memory_utilization: float = _option(0.9, "share of a GPU's memory to use in all")
     block_size: int = _option(16, "tokens in a KV block")
     enable_prefix_caching: bool = _option(True, "reuse the KV of prompts that start alike")
     max_model_len: int | None = _option(
@@ -43,6 +51,22 @@ class Config:
         None, "most tokens computed in one step; by default it follows the device"
     )
     enforce_eager: bool = _option(False, "call each kernel from Python instead of replaying steps")
+    batch_invariant: bool = _option(False, "the same answer in any batch on GPUs too, at some cost")
+    tensor_parallel_size: int = _option(1, "workers that split every layer")
+    pipeline_parallel_size: int = _option(1, "stages that each take some of the layers")
+    data_parallel_size: int = _option(1, "replicas of the whole model")
+    enable_expert_parallel: bool = _option(
+        False, "give each tensor-parallel worker whole experts instead of a slice of each"
+    )
+    distributed_executor_backend: Literal["mp", "ray"] | None = _option(
+        None, "mp runs workers as processes on this machine; ray places them on a Ray cluster"
+    )
+    worker_timeout: float = _option(10.0, "seconds of silence after which a worker is replaced")
+    step_timeout: float = _option(600.0, "seconds that one step may take before it counts as hung")
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @classmethod
     def from_options(cls, model: object, options: dict[str, Any]) -> Self:
@@ -58,6 +82,10 @@ class Config:
             value = getattr(self, option.name)
             if value is not None or option.default is not None:
                 _check(option.name, value, value_type(option.type))
+        if self.gpu_memory_utilization > 1:
+            raise StartupError(
+                f"gpu_memory_utilization is a share up to 1, not {self.gpu_memory_utilization}."
+            )
         if self.block_size > MAX_BLOCK_SIZE:
             raise StartupError(
                 f"block_size can be {MAX_BLOCK_SIZE} at most, not {self.block_size}."
@@ -70,11 +98,14 @@ def value_type(annotation: Any) -> Any:
     return get_args(annotation)[0] if optional else annotation
 
 
-def _check(name: str, value: object, kind: Any) -> None:
+def _check(name: str, value: Any, kind: Any) -> None:
     if get_origin(kind) is Literal:
         valid, wanted = value in get_args(kind), f"one of {', '.join(get_args(kind))}"
     elif kind is int:
         valid, wanted = type(value) is int and value > 0, "a positive integer"
+    elif kind is float:
+        valid = type(value) in (int, float) and 0 < value < math.inf
+        wanted = "a positive number"
     else:
         valid, wanted = isinstance(value, kind), f"a {kind.__name__}"
     if not valid:

@@ -16,6 +16,7 @@ from serve.outputs import RequestOutput
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend, Prompt
 from serve.text.generation import Generation
+from serve.text.grammar import Grammars
 from serve.text.tokenizer import Message, Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -33,6 +34,7 @@ class LLM:
         engine = start_engine(config, description)
         self._engine: Engine | None = engine
         self._frontend = Frontend(config, description, tokenizer, engine.executor.capacity)
+        self._grammars = Grammars(description)
         self._lock = threading.Lock()
 
     def generate(
@@ -55,7 +57,7 @@ class LLM:
             if self._engine is None:
                 raise EngineError("This LLM is closed.")
             try:
-                _run(self._engine, generations, use_tqdm)
+                _run(self._engine, self._grammars, generations, use_tqdm)
             except BaseException:  # Ctrl-C, above all: leave the engine fit for the next call
                 self._engine.reset()
                 raise
@@ -67,11 +69,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        **template_options: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [self._frontend.chat_prompt(conversation) for conversation in conversations]
+        prompts = [
+            self._frontend.chat_prompt(conversation, **template_options)
+            for conversation in conversations
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -98,12 +104,12 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
     return params
 
 
-def _run(engine: Engine, generations: list[Generation], use_tqdm: bool) -> None:
+def _run(engine: Engine, grammars: Grammars, generations: list[Generation], use_tqdm: bool) -> None:
     owners = {}
     for generation in generations:
         for request in generation.requests:
             owners[request.id] = generation
-            engine.add(request)
+            engine.add(request, grammars.constraint(request) if request.grammar else None)
     generated = 0
     with tqdm(
         total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm

@@ -5,14 +5,28 @@ import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from serve.config import Config
+from serve.engine.requests import Request, Update
+from serve.engine.stats import Stats
 from serve.errors import EngineError, RequestError
 from serve.models.description import describe_model
-from serve.outputs import RequestOutput
+from serve.outputs import FinishReason, RequestOutput
 from serve.text.frontend import Frontend
 from serve.text.generation import Generation
 from serve.text.tokenizer import Tokenizer
+
+
+class Observer(Protocol):
+    """Follows each sequence. Calls come from any thread, one at a time, and must be quick."""
+
+    def submitted(self, request: Request) -> None: ...
+
+    def advanced(self, update: Update) -> None: ...
+
+    def finished(self, sequence_id: int, reason: FinishReason) -> None:
+        """Called exactly once for each sequence that was submitted."""
 
 
 class _Reader:
@@ -44,10 +58,20 @@ class Service:
             self._engine.close()
             raise
         self.failure: str | None = None  # why it can serve no more
+        self.observers: list[Observer] = []
         self._open: dict[int, tuple[Generation, _Reader]] = {}  # by sequence id
         self._names: dict[str, Generation] = {}
         self._lock = threading.Lock()  # over all of the above, and the generations
         threading.Thread(target=self._receive, name="lockstep-updates", daemon=True).start()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it cannot serve just now."""
+        return self.failure
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(running=len(self._open), blocks=self.frontend.capacity.num_blocks)
 
     async def stream(
         self, generations: Sequence[Generation]
@@ -72,6 +96,7 @@ class Service:
             if generation is None or not (running := generation.unfinished):
                 return
             generation.abort()
+            self._report_finished(running, "abort")
             self._open[running[0]][1].notify(generation)
         self._engine.abort(running)
 
@@ -88,7 +113,10 @@ class Service:
                     raise RequestError(f"The request id {generation.request_id!r} is in use.")
             for generation in generations:
                 self._names[generation.request_id] = generation
-                self._open |= {request.id: (generation, reader) for request in generation.requests}
+                for request in generation.requests:
+                    self._open[request.id] = generation, reader
+                    for observer in self.observers:
+                        observer.submitted(request)
         self._engine.add([request for each in generations for request in each.requests])
 
     def _collect(self, reader: _Reader) -> list[tuple[Generation, RequestOutput]]:
@@ -104,12 +132,18 @@ class Service:
     def _forget(self, generations: Sequence[Generation]) -> None:
         with self._lock:
             running = [id_ for generation in generations for id_ in generation.unfinished]
+            self._report_finished(running, "error" if self.failure else "abort")
             for generation in generations:
                 del self._names[generation.request_id]
                 for request in generation.requests:
                     del self._open[request.id]
         if running:
             self._engine.abort(running)
+
+    def _report_finished(self, sequence_ids: list[int], reason: FinishReason) -> None:
+        for observer in self.observers:
+            for sequence_id in sequence_ids:
+                observer.finished(sequence_id, reason)
 
     def _receive(self) -> None:
         try:
@@ -121,6 +155,10 @@ class Service:
                         if generation and reader and update.id in generation.unfinished:
                             if generation.apply(update):
                                 stopped.append(update.id)
+                            for observer in self.observers:
+                                observer.advanced(update)
+                            if update.id not in generation.unfinished:
+                                self._report_finished([update.id], update.finish_reason or "stop")
                             reader.notify(generation)
                 if stopped:
                     self._engine.abort(stopped)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from serve.engine.requests import Request, Update
+from serve.engine.requests import Constraint, Request, Update
 from serve.engine.scheduler import Plan, Scheduler
 from serve.engine.steps import Executor, StepResult
 
@@ -23,8 +23,8 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
-    def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.scheduler.add(request, constraint)
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)

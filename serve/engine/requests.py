@@ -1,7 +1,8 @@
 """What passes between the engine and those who send it work."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from serve.outputs import FinishReason
 from serve.sampling_params import SamplingParams
@@ -20,6 +21,17 @@ class Request:
     score_prompt: bool  # whether to return the prompt's logprobs
     long_rope: bool  # see `Rope.is_long`
     cache_salt: bytes  # blocks are shared only between requests with the same salt
+    priority: int = 0  # lower leaves the queue sooner
+    grammar: str | None = None  # what its `Constraint` is compiled from
+    output: list[int] = field(default_factory=list)  # from an engine that has since died
+
+
+class Constraint(Protocol):
+    def allowed(self, output: Sequence[int]) -> bytes:
+        """The tokens that may come next: token t is bit t % 8 of byte t // 8.
+
+        `output` only ever grows between calls. If no token is allowed, the request fails.
+        """
 
 
 class TokenLogprobs(NamedTuple):
@@ -37,6 +49,7 @@ class Update(NamedTuple):
     num_cached_tokens: int
     logprobs: list[TokenLogprobs] | None = None  # one for each token
     prompt_logprobs: list[TokenLogprobs] | None = None  # all of them, with the first token
+    queue_seconds: float = 0.0  # from its arrival to its first step
 
 
 @dataclass(frozen=True, slots=True)

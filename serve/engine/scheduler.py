@@ -8,7 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from serve.engine.kv_manager import KVManager
-from serve.engine.requests import Capacity, Request, TokenLogprobs, Update
+from serve.engine.requests import Capacity, Constraint, Request, TokenLogprobs, Update
 from serve.engine.sequence import NO_SLOT, Sequence
 from serve.engine.steps import NO_TOKEN, Admission, Step, StepResult
 from serve.outputs import FinishReason
@@ -34,8 +34,8 @@ class Scheduler:
         self._token_budget = capacity.max_num_batched_tokens
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence.start(request)
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.waiting[request.id] = Sequence.start(request, constraint)
 
     def abort(self, request_id: int) -> None:
         if request_id in self.running:
@@ -72,6 +72,8 @@ class Scheduler:
                 return
             if sequence.pending and len(sequence.tokens) + sequence.pending >= sequence.max_length:
                 continue  # its last token is on the way
+            if sequence.pending and sequence.constraint:
+                continue  # what may come next depends on the token that is on the way
             if sequence.computed < len(sequence.blocks) * block_size or self._grow(sequence, plan):
                 self._advance(sequence, plan)
 
@@ -107,6 +109,9 @@ class Scheduler:
         if count <= plan.budget:
             step.sampled.append(entry)
             sequence.pending += 1
+            if sequence.constraint:
+                output = sequence.tokens[len(sequence.request.prompt) :]
+                step.masks[entry] = sequence.constraint.allowed(output)
         else:
             count = plan.budget
         if sequence.prompt_logprobs is not None and start < len(sequence.request.prompt) - 1:

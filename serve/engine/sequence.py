@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from serve.engine.requests import Request, TokenLogprobs
+from serve.engine.requests import Constraint, Request, TokenLogprobs
 
 NO_SLOT = -1
 
@@ -12,6 +12,7 @@ class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the output so far
     max_length: int
+    constraint: Constraint | None
     computed: int = 0  # positions whose KV is written, or will be by a step in flight
     pending: int = 0  # tokens that steps in flight are sampling
     slot: int = NO_SLOT
@@ -23,10 +24,10 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] | None = None  # so far; None if not wanted, or delivered
 
     @classmethod
-    def start(cls, request: Request) -> "Sequence":
+    def start(cls, request: Request, constraint: Constraint | None) -> "Sequence":
         max_length = len(request.prompt) + request.max_tokens
         scores: list[TokenLogprobs] | None = [] if request.score_prompt else None
-        return cls(request, list(request.prompt), max_length, prompt_logprobs=scores)
+        return cls(request, list(request.prompt), max_length, constraint, prompt_logprobs=scores)
 
     @property
     def reusable_tokens(self) -> int:

@@ -32,6 +32,7 @@ class Step:
     # Indices into those entries. A sampled token stays in its slot for the next step to read.
     sampled: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # by entry; see `Constraint`
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from serve.kernels.quantization import Quantized
+
 # Each is laid out as its back end likes, and only that back end looks inside.
 Linear: TypeAlias = Any
 Experts: TypeAlias = Any
 LayerCache: TypeAlias = Any
+
+Weight: TypeAlias = Tensor | Quantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +39,7 @@ class CacheShape:
     block_size: int
     heads: int
     head_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # int8 keeps a scale for each key and each value of each head
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,19 +89,38 @@ class TopLogprobs(NamedTuple):
     ranks: Tensor  # [rows], of the given token, from 1
 
 
+class Collectives(Protocol):
+    """Among the ranks that split a layer."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Replace `x` by its sum over the ranks."""
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every rank's columns, side by side."""
+
+
 class Kernels(Protocol):
     device: torch.device
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
         """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""
 
-    def pack_experts(self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]) -> Experts:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """Of the tensors that kernels pass on, for a model with such weights."""
+
+    def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
+        """What the KV cache of such a model may hold, the default first."""
 
     def new_cache(self, shape: CacheShape) -> LayerCache: ...
 
-    def embed(self, token_ids: Tensor, table: Linear, scale: float) -> Tensor:
-        """Rows of a packed weight, times `scale`."""
+    def cache_tensors(self, cache: LayerCache) -> Sequence[Tensor]:
+        """Views of all its memory, each as [blocks, bytes] of uint8, to save and restore blocks."""
+
+    def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
+        """Rows of a packed weight that starts at `first_id`, times `scale`. Other ids give 0."""
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         """x W' + b, or silu(gate) * up if the weight is gated."""
@@ -105,7 +128,7 @@ class Kernels(Protocol):
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
     ) -> Tensor:
-        """Add `scale * update` to `residual` in place, and return the result normalised."""
+        """Add `scale * update` to `residual` in place, and return what is stored, normalised."""
 
     def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
         """Add `sigmoid(gate) * x` to `total` in place. `gate` is [tokens, 1]."""
@@ -121,21 +144,39 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: int = 0,
     ) -> Tensor:
-        """Attend to cached positions up to each query's own, at most `window` of them."""
+        """Attend to positions up to each query's own: the last `window`, and the first `sinks`.
+
+        A block that lies between the two may have passed to another sequence.
+        """
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         """Weights are a softmax over all experts, or over the chosen ones if renormalised."""
 
-    def experts(self, x: Tensor, weights: Experts, routing: Routing) -> Tensor:
-        """The weighted sum of each token's experts, added in the routing's order."""
+    def experts(self, x: Tensor, weights: Experts, routing: Routing, placement: Tensor) -> Tensor:
+        """The weighted sum of each token's experts, added in the routing's order.
+
+        `placement` gives each expert's index in `weights`, or -1 for one that another rank has.
+        """
+
+    def tally(self, routing: Routing, counts: Tensor) -> None:
+        """Add the number of tokens routed to each expert to `counts`, [experts] of int32."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One token for each row of float32 logits; -1 for a row with NaN or no finite peak."""
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
         """Among equal logits the lower token id comes first."""
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        """`linear` with a float32 result."""
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         """The row counts, ascending, at which it pays to capture a decode step."""

@@ -45,12 +45,13 @@ class Mixture:
     spec: MixtureSpec
     router: Linear
     experts: Experts
+    placement: Tensor  # [experts]: each one's index in `experts`, or -1 if another rank has it
     shared: SharedExpert | None
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         logits = kernels.linear(x, self.router)
         routing = kernels.route(logits, self.spec.top_k, self.spec.renormalize)
-        out = kernels.experts(x, self.experts, routing)
+        out = kernels.experts(x, self.experts, routing, self.placement)
         if shared := self.shared:
             kernels.add_gated(out, shared.feed_forward(kernels, x), kernels.linear(x, shared.gate))
         return out
@@ -76,7 +77,9 @@ class Decoder:
     def forward(self, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """Write the batch's KV, and return its final hidden states as [tokens, hidden]."""
         kernels, scale = self.kernels, self.spec.multipliers.residual
-        residual = kernels.embed(batch.token_ids, self.embedding, self.spec.multipliers.embedding)
+        residual = kernels.embed(
+            batch.token_ids, self.embedding, 0, self.spec.multipliers.embedding
+        )
         update = None
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
@@ -87,4 +90,4 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], in float32."""
-        return self.kernels.linear(hidden, self.head).float()
+        return self.kernels.logits(hidden, self.head)

@@ -105,7 +105,10 @@ class Loader:
                 self._feed_forward(f"{prefix}.shared_expert", mixture.shared_size),
                 self._linear(prefix, {"shared_expert_gate": 1}, hidden),
             )
-        return Mixture(mixture, self._linear(prefix, {"gate": count}, hidden), experts, shared)
+        placement = torch.arange(count, dtype=torch.int32, device=self._kernels.device)
+        return Mixture(
+            mixture, self._linear(prefix, {"gate": count}, hidden), experts, placement, shared
+        )
 
     def _fused(self, prefix: str, name: str, parts: Mapping[str, int]) -> Mapping[str, int]:
         """`parts`, or one tensor of all their rows if the checkpoint stores them as `name`."""

@@ -1,4 +1,4 @@
-"""Changes to the logits before a draw: logit_bias, min_tokens and the three penalties.
+"""Changes to the logits before a draw: logit_bias, min_tokens, the penalties and grammars.
 
 Each touches only the logits concerned, in one batch, and reads the history from the device.
 """
@@ -52,3 +52,17 @@ def penalize(logits: Tensor, table: Slots, rows: Ints, slots: Ints, lengths: Int
     values = torch.where(values > 0, values / repetition, values * repetition)
     # A repeated token is written several times, each time with the same value.
     logits[at_rows, tokens] = values - frequency * counts - presence * (counts > 0)
+
+
+def apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
+    vocab_size = logits.shape[1]
+    size = 4 * -(-vocab_size // 32)
+    joined = b"".join(mask[:size].ljust(size, b"\0") for mask in masks.values())
+    rows, words, bits = upload(
+        logits.device,
+        np.array(list(masks)),
+        np.frombuffer(joined, "<i4").reshape(len(masks), -1, 1),
+        np.int32(1) << np.arange(32, dtype=np.int32),
+    )
+    banned = (words & bits == 0).flatten(1)[:, :vocab_size]
+    logits[rows] = logits[rows].masked_fill_(banned, -math.inf)

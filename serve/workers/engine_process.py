@@ -16,6 +16,7 @@ from serve.engine.loop import Engine
 from serve.engine.requests import Capacity, Request, Update
 from serve.errors import StartupError
 from serve.models.description import ModelDescription
+from serve.text.grammar import Grammars
 from serve.workers.channel import Channel
 
 
@@ -105,13 +106,15 @@ def _listen(channel: Channel, inbox: "queue.SimpleQueue[object]") -> None:
         os._exit(1)
 
 
-def _serve(engine: Engine, inbox: "queue.SimpleQueue[object]", channel: Channel) -> None:
+def _serve(
+    engine: Engine, grammars: Grammars, inbox: "queue.SimpleQueue[object]", channel: Channel
+) -> None:
     while True:
         while not engine.busy or not inbox.empty():
             command = inbox.get()
             assert isinstance(command, _Command)
             for request in command.add:
-                engine.add(request)
+                engine.add(request, grammars.constraint(request) if request.grammar else None)
             for request_id in command.abort:
                 engine.abort(request_id)
         if updates := engine.step():
@@ -132,7 +135,7 @@ def _main(channel: Channel) -> None:
         return
     gc.freeze()  # a full collection over PyTorch's objects would stall a step
     channel.send(_Started(engine.executor.capacity))
-    _serve(engine, inbox, channel)
+    _serve(engine, Grammars(start.model), inbox, channel)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ class Runner:
             )
             for i in step.scored
         ]
+        masks = {row: step.masks[i] for row, i in enumerate(step.sampled) if i in step.masks}
         samples = self._sampler.sample(
-            hidden, ends[sampled] - 1, slots[sampled], (starts + counts)[sampled]
+            hidden, ends[sampled] - 1, slots[sampled], (starts + counts)[sampled], masks
         )
         return lambda: StepResult(*samples(), [wait() for wait in scores])

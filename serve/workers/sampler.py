@@ -15,7 +15,7 @@ from torch import Tensor
 from serve.engine.requests import TokenLogprobs
 from serve.kernels.protocol import Draws
 from serve.models.decoder import Decoder
-from serve.workers.adjustments import add_biases, penalize
+from serve.workers.adjustments import add_biases, apply_masks, penalize
 from serve.workers.ragged import Ints
 from serve.workers.slots import NO_LOGPROBS, Slots
 from serve.workers.transfer import download, upload
@@ -30,7 +30,7 @@ class Sampler:
         self._decoder, self._kernels, self._slots = decoder, decoder.kernels, slots
 
     def sample(
-        self, hidden: Tensor, rows: Ints, slots: Ints, lengths: Ints
+        self, hidden: Tensor, rows: Ints, slots: Ints, lengths: Ints, masks: dict[int, bytes]
     ) -> Callable[[], tuple[list[int], dict[int, TokenLogprobs]]]:
         """Draw the token that follows each of `rows`, and append it to its slot."""
         if not len(rows):
@@ -51,6 +51,8 @@ class Sampler:
         for flag, adjust in (("biased", add_biases), ("penalized", penalize)):
             if len(some := np.flatnonzero(settings[flag])):
                 adjust(logits, self._slots, some, slots[some], lengths[some])
+        if masks:
+            apply_masks(logits, masks)
 
         drawn = self._kernels.sample(logits, Draws(*draws))
         tokens = drawn.clamp(min=0)  # a failed sequence may be in the next step already

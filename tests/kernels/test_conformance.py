@@ -52,8 +52,9 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(
 def test_embedding_reads_rows_of_a_packed_weight(kernels, dtype):
     table, ids = weight(331, 72, dtype), ints([0, 330, 17, 17, 48])
     table[17, :3] = torch.tensor([1e-7, -3e-6, 60000])  # subnormal and huge in float16
-    out = kernels.embed(ids, kernels.pack_linear(table, None), 12.0)
-    assert torch.equal(out, table[ids].float() * 12)
+    packed = kernels.pack_linear(table, None)
+    assert torch.equal(kernels.embed(ids + 100, packed, 100, 12.0), table[ids].float() * 12)
+    assert not kernels.embed(ints([0, 99, 431]), packed, 100, 12.0).any()
 
 
 @pytest.mark.parametrize("width", [7, 72, 1030])
@@ -193,13 +194,21 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
 
     gate, up = torch.einsum("th,tkih->tki", x, gate_ups[routing.experts].float()).chunk(2, dim=-1)
     inner = functional.silu(gate) * up * routing.weights[..., None]
-    whole = kernels.experts(x, packed, routing)
+    whole = kernels.experts(x, packed, routing, ints(range(6)))
     close(whole, torch.einsum("tki,tkhi->th", inner, downs[routing.experts].float()))
     for rows in (1, 2, 13):
         part = kernels.experts(
-            x[5 : 5 + rows], packed, kernels.route(logits[5 : 5 + rows], 3, False)
+            x[5 : 5 + rows], packed, kernels.route(logits[5 : 5 + rows], 3, False), ints(range(6))
         )
         assert torch.equal(part, whole[5 : 5 + rows])
+
+    halves = [
+        kernels.experts(
+            x, kernels.pack_experts(gate_ups[own], downs[own]), routing, ints(placement)
+        )
+        for own, placement in [([5, 0], [1, -1, -1, -1, -1, 0]), ([1, 2, 3], [-1, 0, 1, 2, -1, -1])]
+    ]
+    close(sum(halves), whole)
 
 
 def test_a_captured_pass_follows_its_inputs(kernels):

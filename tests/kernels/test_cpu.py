@@ -50,7 +50,7 @@ def test_wrong_shapes_types_and_indices_raise():
         with pytest.raises(TypeError):
             kernels.linear(x, packed)
     with pytest.raises(IndexError, match="vocabulary"):
-        kernels.embed(ints(8), packed, 1.0)
+        kernels.logprobs(torch.randn(1, 8), ints(8), 0)
 
     cache = kernels.new_cache(CacheShape(2, 16, 1, 16, torch.float16))
     for position, slot, block in [(16, 0, 0), (0, 1, 0), (0, 0, 2), (0, 0, -1)]:

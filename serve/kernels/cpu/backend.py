@@ -1,6 +1,8 @@
 """The Protocol over the C++ extension: allocate each result, and pass tensors as NumPy views."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from serve.kernels.cpu.extension import load_extension
 from serve.kernels.protocol import (
     Batch,
     CacheShape,
+    Collectives,
     Draws,
     Experts,
     LayerCache,
@@ -44,14 +47,20 @@ class CpuKernels:
             [self.pack_linear(weight, None) for weight in downs],
         )
 
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
+        return torch.float16, torch.float32
+
     def new_cache(self, shape: CacheShape) -> LayerCache:
         return self._extension.KVCache(
             self._format(shape.dtype), shape.blocks, shape.block_size, shape.heads, shape.head_size
         )
 
-    def embed(self, token_ids: Tensor, table: Linear, scale: float) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
-        self._runtime.embed(token_ids.numpy(), table, float(scale), out)
+        self._runtime.embed(token_ids.numpy(), table, first_id, scale, out)
         return from_numpy(out)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
@@ -59,13 +68,16 @@ class CpuKernels:
         self._runtime.linear(x.numpy(), weight, out)
         return from_numpy(out)
 
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear(hidden, head)
+
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
     ) -> Tensor:
         out = self._empty(*residual.shape)
         delta = None if update is None else update.numpy()
         self._runtime.add_rms_norm(
-            residual.numpy(), delta, float(scale), norm.weight.numpy(), norm.epsilon, out
+            residual.numpy(), delta, scale, norm.weight.numpy(), norm.epsilon, out
         )
         return from_numpy(out)
 
@@ -87,9 +99,7 @@ class CpuKernels:
         self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
         out = self._empty(*queries.shape)
-        self._runtime.attention(
-            queries.numpy(), cache, *_places(batch), float(scale), window or 0, out
-        )
+        self._runtime.attention(queries.numpy(), cache, *_places(batch), scale, window or 0, out)
         return from_numpy(out)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
@@ -98,10 +108,15 @@ class CpuKernels:
         self._runtime.route(logits.numpy(), renormalize, chosen, weights)
         return Routing(from_numpy(chosen), from_numpy(weights))
 
-    def experts(self, x: Tensor, weights: Experts, routing: Routing) -> Tensor:
+    def experts(self, x: Tensor, weights: Experts, routing: Routing, placement: Tensor) -> Tensor:
         out = self._empty(*x.shape)
         self._runtime.mix_experts(
-            x.numpy(), weights, routing.experts.numpy(), routing.weights.numpy(), out
+            x.numpy(),
+            weights,
+            routing.experts.numpy(),
+            routing.weights.numpy(),
+            placement.numpy(),
+            out,
         )
         return from_numpy(out)
 
@@ -116,6 +131,10 @@ class CpuKernels:
         out = np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape[0], np.int32)
         self._runtime.logprobs(logits.numpy(), token_ids.numpy(), *out)
         return TopLogprobs(*map(from_numpy, out))
+
+    def shared_memory_collectives(self, descriptor: int, rank: int, size: int) -> Collectives:
+        """For ranks on one machine that have the same file open. They can be captured."""
+        return _SharedMemory(self._runtime, self._extension.Exchange(descriptor, rank, size))
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         # Every size, since a padding row would cost as much as a real one.
@@ -136,6 +155,20 @@ class CpuKernels:
 
     def _format(self, dtype: torch.dtype) -> object:
         return self._extension.Format[str(dtype).removeprefix("torch.")]
+
+
+@dataclass(frozen=True, slots=True)
+class _SharedMemory:
+    runtime: Any
+    exchange: Any
+
+    def all_reduce(self, x: Tensor) -> None:
+        self.runtime.all_reduce(self.exchange, x.numpy())
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        out = np.empty((x.shape[0], sum(widths)), np.float32)
+        self.runtime.all_gather(self.exchange, x.numpy(), list(widths), out)
+        return from_numpy(out)
 
 
 def _places(batch: Batch) -> list[NDArray[np.int32]]:

@@ -46,12 +46,20 @@ class ReferenceKernels:
             for gate_up, down in zip(gate_ups, downs, strict=True)
         ]
 
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
+        return torch.float16, torch.bfloat16, torch.float32
+
     def new_cache(self, shape: CacheShape) -> _Cache:
         size = (2, shape.blocks, shape.block_size, shape.heads, shape.head_size)
         return _Cache(*torch.empty(size, dtype=shape.dtype))
 
-    def embed(self, token_ids: Tensor, table: _Linear, scale: float) -> Tensor:
-        return table.weight[token_ids].float() * scale
+    def embed(self, token_ids: Tensor, table: _Linear, first_id: int, scale: float) -> Tensor:
+        rows = (token_ids - first_id).clamp(0, len(table.weight) - 1)
+        here = rows + first_id == token_ids
+        return torch.where(here[:, None], table.weight[rows].float() * scale, 0)
 
     def linear(self, x: Tensor, weight: _Linear) -> Tensor:
         x = x.double()
@@ -62,6 +70,9 @@ class ReferenceKernels:
             gate, up = y.chunk(2, dim=1)
             y = functional.silu(gate) * up
         return y.float()
+
+    def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
+        return self.linear(hidden, head)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
@@ -116,11 +127,12 @@ class ReferenceKernels:
         return Routing(chosen.int().contiguous(), weights.float())
 
     def experts(
-        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing
+        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing, placement: Tensor
     ) -> Tensor:
-        results = x.new_empty(*routing.experts.shape, x.shape[1])  # [tokens, top_k, hidden]
-        for expert in routing.experts.unique().tolist():
-            tokens, ranks = torch.where(routing.experts == expert)
+        results = x.new_zeros(*routing.experts.shape, x.shape[1])  # [tokens, top_k, hidden]
+        local = placement[routing.experts]
+        for expert in local[local >= 0].unique().tolist():
+            tokens, ranks = torch.where(local == expert)
             gate_up, down = weights[expert]
             results[tokens, ranks] = self.linear(self.linear(x[tokens], gate_up), down)
         return (results.double() * routing.weights[..., None]).sum(dim=1).float()

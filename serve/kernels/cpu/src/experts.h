@@ -38,14 +38,14 @@ class ExpertMixer {
  public:
   ExpertMixer(ThreadPool& pool, Multiplier& multiplier) : pool_(pool), multiplier_(multiplier) {}
 
-  // `chosen` and `weights` are [tokens, top_k].
-  void run(const Experts& experts, Rows<const float> x, Rows<const int32_t> chosen,
-           Rows<const float> weights, Rows<float> out) {
+  // `chosen` and `weights` are [tokens, top_k]. An expert placed at -1 is another rank's.
+  void run(const Experts& experts, std::span<const int32_t> placement, Rows<const float> x,
+           Rows<const int32_t> chosen, Rows<const float> weights, Rows<float> out) {
     const int pairs = chosen.count * chosen.width, inner = experts.down[0]->inputs;
     float* floats = workspace_.reserve(size_t(pairs) * (inner + out.width));
     const Rows<float> hidden{floats, pairs, inner}, results{hidden[pairs], pairs, out.width};
 
-    group(chosen, int(experts.down.size()));
+    group(chosen, placement, int(experts.down.size()));
     multiply_groups([&](int expert, int first, int rows) {
       return Product{experts.gate_up[expert].get(), x, &tokens_[first], hidden.slice(first, rows)};
     });
@@ -56,23 +56,26 @@ class ExpertMixer {
     pool_.for_rows(out.count, out.width * chosen.width, [&](int token) {
       std::fill_n(out[token], out.width, 0.0f);
       for (int k = 0; k < chosen.width; k++)
-        add_scaled(out[token], results[places_[token * chosen.width + k]], weights[token][k],
-                   out.width);
+        if (int place = places_[token * chosen.width + k]; place >= 0)
+          add_scaled(out[token], results[place], weights[token][k], out.width);
     });
   }
 
  private:
   // A counting sort of the (token, expert) pairs by expert.
-  void group(Rows<const int32_t> chosen, int experts) {
+  void group(Rows<const int32_t> chosen, std::span<const int32_t> placement, int experts) {
     const int pairs = chosen.count * chosen.width;
     starts_.assign(experts + 1, 0);
     tokens_.resize(pairs);
-    places_.resize(pairs);
-    for (int pair = 0; pair < pairs; pair++) starts_[chosen.data[pair]]++;
+    places_.assign(pairs, -1);
+    for (int pair = 0; pair < pairs; pair++)
+      if (int expert = placement[chosen.data[pair]]; expert >= 0) starts_[expert]++;
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     for (int pair = pairs - 1; pair >= 0; pair--) {
-      places_[pair] = --starts_[chosen.data[pair]];
-      tokens_[places_[pair]] = pair / chosen.width;
+      if (int expert = placement[chosen.data[pair]]; expert >= 0) {
+        places_[pair] = --starts_[expert];
+        tokens_[places_[pair]] = pair / chosen.width;
+      }
     }
   }
 

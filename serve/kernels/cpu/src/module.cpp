@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
+#include "exchange.h"
 #include "runtime.h"
 #include "sampling.h"
 
@@ -59,14 +60,18 @@ void make_cache(KVCache* self, Format format, int blocks, int block_size, int he
   new (self) KVCache(format, blocks, block_size, heads, head_size);
 }
 
-void embed(Runtime& runtime, Indices token_ids, const Matrix& table, float scale, Output result) {
+void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id, float scale,
+           Output result) {
   require(!table.gated, "a gated matrix is no embedding");
   const auto ids = span_of(token_ids);
   const auto out = rows_of(result, int(ids.size()), table.inputs);
   runtime.launch([=, &runtime, &table] {
-    check_indices(ids, table.outputs, "a token id is outside the vocabulary");
-    runtime.pool.for_rows(out.count, out.width,
-                          [&](int t) { table.read_row(ids[t], scale, out[t]); });
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      if (int64_t row = int64_t(ids[t]) - first_id; row >= 0 && row < table.outputs)
+        table.read_row(int(row), scale, out[t]);
+      else
+        std::fill_n(out[t], out.width, 0.0f);
+    });
   });
 }
 
@@ -161,14 +166,16 @@ void route_tokens(Runtime& runtime, Input router_logits, bool renormalize,
 }
 
 void mix_experts(Runtime& runtime, Input input, const Experts& experts, IndexRows expert_ids,
-                 Input expert_weights, Output result) {
+                 Input expert_weights, Indices placement, Output result) {
   const auto x = rows_of(input, kAny, experts.down[0]->outputs);
   const auto chosen = rows_of(expert_ids, x.count);
   const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
   const auto out = rows_of(result, x.count, x.width);
+  const auto places = span_of(placement);
   runtime.launch([=, &runtime, &experts] {
-    check_indices({chosen.data, chosen[chosen.count]}, int(experts.down.size()), "no such expert");
-    runtime.mixer.run(experts, x, chosen, weights, out);
+    check_indices({chosen.data, chosen[chosen.count]}, int(places.size()), "no such expert");
+    for (int place : places) require(place < int(experts.down.size()), "an expert is misplaced");
+    runtime.mixer.run(experts, places, x, chosen, weights, out);
   });
 }
 
@@ -217,6 +224,20 @@ void logprobs(Runtime& runtime, Input input, Indices token_ids, Array<int32_t, 2
   });
 }
 
+void all_reduce(Runtime& runtime, Exchange& exchange, Output values) {
+  const auto x = rows_of(values);
+  runtime.launch([=, &runtime, &exchange] { exchange.all_reduce(x, runtime.pool); });
+}
+
+void all_gather(Runtime& runtime, Exchange& exchange, Input part, std::vector<int> widths,
+                Output result) {
+  require(int(widths.size()) == exchange.size && std::ranges::min(widths) >= 0,
+          "each rank needs a width");
+  const auto x = rows_of(part, kAny, widths[exchange.rank]);
+  const auto out = rows_of(result, x.count, std::accumulate(widths.begin(), widths.end(), 0));
+  runtime.launch([=, &runtime, &exchange] { exchange.all_gather(x, widths, out, runtime.pool); });
+}
+
 // Arrays are never converted: a kernel must not write to, or record the address of, a copy.
 template <class T>
 auto argument() {
@@ -248,6 +269,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .def("__init__", make_cache)
       .def_ro("heads", &KVCache::heads)
       .def_ro("head_size", &KVCache::head_size);
+  nb::class_<Exchange>(m, "Exchange").def(nb::init<int, int, int>());
   nb::class_<Program>(m, "Program")
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
 
@@ -266,6 +288,8 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "mix_experts", mix_experts);
   define(runtime, "sample", sample);
   define(runtime, "logprobs", logprobs);
+  define(runtime, "all_reduce", all_reduce);
+  define(runtime, "all_gather", all_gather);
 }
 
 }  // namespace LOCKSTEP_ISA

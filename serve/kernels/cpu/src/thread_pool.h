@@ -10,6 +10,14 @@
 
 namespace LOCKSTEP_ISA {
 
+// One turn of a waiting loop. A long wait lets others have the core.
+inline void relax(int spins) {
+  if (spins > 256) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 // Each thread starts on a contiguous share of the tasks, which lets it prefetch, and then takes
 // what is left of the others'. The caller waits only for tasks that were begun, so a thread that
 // is asleep or descheduled holds nobody up. Tasks must not throw.
@@ -65,13 +73,6 @@ class ThreadPool {
 
   // Long enough to bridge the Python between two steps. After it an idle pool uses no CPU.
   static constexpr std::chrono::microseconds kSpinTime{1000};
-
-  static void relax(int spins) {
-    if (spins > 256) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
 
   void drain(int thread) {
     for (int offset = 0; offset < size(); offset++) {
