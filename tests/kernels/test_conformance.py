@@ -83,9 +83,11 @@ class AttentionCase:
 
     LENGTHS = (300, 1, 45)
 
-    def __init__(self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary):
+    def __init__(
+        self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary, sinks=0
+    ):
         self.shape = heads, kv_heads, head_size
-        self.window = window
+        self.window, self.sinks = window, sinks
         per_sequence = -(-max(self.LENGTHS) // block_size)
         blocks = per_sequence * len(self.LENGTHS)
         self.cache_shape = CacheShape(blocks, block_size, kv_heads, head_size, dtype)
@@ -96,8 +98,11 @@ class AttentionCase:
         spans = {"head": (1, 1), "row": (heads, kv_heads)}.get(norm)
         self.norm = spans and QKNorm(*(1 + 0.3 * torch.randn(n * head_size) for n in spans), 1e-3)
 
-    def run(self, kernels, chunks):
-        """Feed every sequence in steps of the given sizes, and return each one's outputs."""
+    def run(self, kernels, chunks, meddle=lambda cache, start: cache):
+        """Feed every sequence in steps of the given sizes, and return each one's outputs.
+
+        Before each step, `meddle` may change or replace the cache.
+        """
         cache = kernels.new_cache(self.cache_shape)
         outputs, start = [[] for _ in self.LENGTHS], 0
         for chunk in chunks:
@@ -106,6 +111,7 @@ class AttentionCase:
             }
             if not runs:
                 return [torch.cat(parts) for parts in outputs]
+            cache = meddle(cache, start)
             counts = [len(run) for run in runs.values()]
             positions = ints([p for run in runs.values() for p in run])
             slots = ints(list(runs)).repeat_interleave(ints(counts))
@@ -113,7 +119,7 @@ class AttentionCase:
             batch = Batch(positions, positions, positions + 5, slots, starts, self.tables)
             qkv = torch.cat([self.qkv[s][start : start + chunk] for s in runs])
             queries = kernels.rope_and_store(qkv, self.norm, self.rope, cache, batch)
-            out = kernels.attention(queries, cache, batch, 0.2, self.window)
+            out = kernels.attention(queries, cache, batch, 0.2, self.window, self.sinks)
             for s, part in zip(runs, out.split(counts), strict=True):
                 outputs[s].append(part.clone())
             start += chunk
@@ -133,7 +139,9 @@ class AttentionCase:
         for x in (q, k):
             turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * turns
             x[..., : 2 * pairs] = torch.cat([turned.real, turned.imag], dim=-1)
-        mask = torch.ones(q.shape[1], q.shape[1]).tril().triu(1 - (self.window or 10**6)).bool()
+        mask = torch.ones(q.shape[1], q.shape[1]).triu(1 - (self.window or 10**6)).bool()
+        mask[:, : self.sinks] = True
+        mask = mask.tril()
         out = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
 
@@ -147,6 +155,8 @@ class AttentionCase:
         (5, 1, 128, 7, torch.float16, 270, None, 1),
         (26, 2, 12, 1, torch.float32, 1, None, 1),
         (4, 2, 24, 256, torch.float32, None, None, 0.5),
+        (3, 1, 16, 16, torch.float32, 20, None, 1, 4),
+        (2, 1, 16, 7, torch.float32, 5, None, 1, 270),
     ],
     ids=str,
 )
@@ -158,6 +168,34 @@ def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, ca
         close(out, case.expected(sequence), tolerance)
     chunked = case.run(kernels, itertools.cycle([1, 30, 1, 2, 7, 1, 211, 1, 1, 1, 1, 1]))
     assert all(map(torch.equal, chunked, whole))
+
+
+def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(kernels):
+    case = AttentionCase(2, 1, 16, 16, torch.float16, 20, None, 1, sinks=4)
+
+    def spoil(cache, start):
+        for tensor in kernels.cache_tensors(cache):
+            tensor[case.tables[0, 1 : max(start - 19, 0) // 16]] = 0xFF  # NaN in any float type
+        return cache
+
+    spoilt = case.run(kernels, itertools.cycle([99, 1]), spoil)
+    assert all(map(torch.equal, spoilt, case.run(kernels, itertools.repeat(1000))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16], ids=str)
+def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dtype):
+    case = AttentionCase(2, 2, 16, 16, dtype, None, None, 1)
+
+    def move(cache, _):
+        other, places = kernels.new_cache(case.cache_shape), torch.randperm(case.cache_shape.blocks)
+        for old, new in zip(*map(kernels.cache_tensors, (cache, other)), strict=True):
+            assert (len(new), new.ndim, new.dtype) == (len(places), 2, torch.uint8)
+            new[places] = old
+        case.tables = ints(places[case.tables])
+        return other
+
+    whole = case.run(kernels, itertools.repeat(1000))
+    assert all(map(torch.equal, case.run(kernels, itertools.cycle([40, 260]), move), whole))
 
 
 def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels):
@@ -209,6 +247,22 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
         for own, placement in [([5, 0], [1, -1, -1, -1, -1, 0]), ([1, 2, 3], [-1, 0, 1, 2, -1, -1])]
     ]
     close(sum(halves), whole)
+
+
+def test_a_captured_tally_counts_each_replay(kernels):
+    logits, counts = torch.randn(9, 7), ints([0] * 7)
+
+    def forward():
+        routing = kernels.route(logits, 2, False)
+        kernels.tally(routing, counts)
+        return routing.weights
+
+    replay = kernels.capture(forward)
+    expected = counts.zero_().clone()  # capturing may have run it
+    for step in (forward, replay, replay):
+        expected += logits.normal_().topk(2).indices.flatten().bincount(minlength=7)
+        step()
+    assert counts.tolist() == expected.tolist()
 
 
 def test_a_captured_pass_follows_its_inputs(kernels):

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -39,6 +40,43 @@ def test_idle_threads_sleep():
             return
         time.sleep(0.01)
     pytest.fail("a helper thread is still spinning")
+
+
+def test_views_of_the_cache_take_no_memory_and_outlive_it():
+    kernels, before = CpuKernels(1), psutil.Process().memory_info().rss
+    views = kernels.cache_tensors(kernels.new_cache(CacheShape(2**16, 16, 2, 64, torch.float16)))
+    assert sum(view.nbytes for view in views) == 2**29
+    assert not views[-1][-1].any()
+    assert psutil.Process().memory_info().rss - before < 2**26
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("rows", [1, 700])  # the larger takes several rounds
+def test_ranks_sum_and_gather_through_shared_memory(tmp_path, rows, captured):
+    widths = [1000, 3, 40]
+    steps = torch.randn(3, len(widths), rows, 1000)
+
+    def run(rank):
+        kernels, x, part = CpuKernels(1), torch.empty(rows, 1000), torch.empty(rows, widths[rank])
+        with (tmp_path / "exchange").open("a+b") as file:
+            group = kernels.shared_memory_collectives(file.fileno(), rank, len(widths))
+
+        def forward():
+            group.all_reduce(x)
+            group.all_gather(part, widths)  # a result that is dropped must stay safe to write
+            return group.all_gather(part, widths)
+
+        step, results = kernels.capture(forward) if captured else forward, []
+        for values in steps[:, rank]:
+            part.copy_(x.copy_(values)[:, : widths[rank]])
+            results.append((step().clone(), x.clone()))
+        return results
+
+    with ThreadPoolExecutor(len(widths)) as pool:
+        for results in list(pool.map(run, range(len(widths)))):
+            for (a, b, c), (gathered, total) in zip(steps, results, strict=True):
+                assert torch.equal(total, a + b + c)
+                assert torch.equal(gathered, torch.cat([a, b[:, :3], c[:, :40]], dim=1))
 
 
 def test_wrong_shapes_types_and_indices_raise():

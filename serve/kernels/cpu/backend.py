@@ -58,6 +58,9 @@ class CpuKernels:
             self._format(shape.dtype), shape.blocks, shape.block_size, shape.heads, shape.head_size
         )
 
+    def cache_tensors(self, cache: LayerCache) -> Sequence[Tensor]:
+        return from_numpy(cache.pages()).unbind()
+
     def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
         self._runtime.embed(token_ids.numpy(), table, first_id, scale, out)
@@ -96,10 +99,18 @@ class CpuKernels:
         return from_numpy(out)
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: int = 0,
     ) -> Tensor:
         out = self._empty(*queries.shape)
-        self._runtime.attention(queries.numpy(), cache, *_places(batch), scale, window or 0, out)
+        self._runtime.attention(
+            queries.numpy(), cache, *_places(batch), scale, window or 0, sinks, out
+        )
         return from_numpy(out)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
@@ -120,6 +131,9 @@ class CpuKernels:
         )
         return from_numpy(out)
 
+    def tally(self, routing: Routing, counts: Tensor) -> None:
+        self._runtime.tally(routing.experts.numpy(), counts.numpy())
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = np.empty(logits.shape[0], np.int32)
         settings = draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps, draws.noise_keys
@@ -134,7 +148,9 @@ class CpuKernels:
 
     def shared_memory_collectives(self, descriptor: int, rank: int, size: int) -> Collectives:
         """For ranks on one machine that have the same file open. They can be captured."""
-        return _SharedMemory(self._runtime, self._extension.Exchange(descriptor, rank, size))
+        return _SharedMemory(
+            self._runtime, self._extension.Exchange(descriptor, rank, size), self._empty
+        )
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         # Every size, since a padding row would cost as much as a real one.
@@ -161,12 +177,13 @@ class CpuKernels:
 class _SharedMemory:
     runtime: Any
     exchange: Any
+    empty: Callable[[int, int], NDArray[np.generic]]  # pooled, so that a recording can keep it
 
     def all_reduce(self, x: Tensor) -> None:
         self.runtime.all_reduce(self.exchange, x.numpy())
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        out = np.empty((x.shape[0], sum(widths)), np.float32)
+        out = self.empty(x.shape[0], sum(widths))
         self.runtime.all_gather(self.exchange, x.numpy(), list(widths), out)
         return from_numpy(out)
 

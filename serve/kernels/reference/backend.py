@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Routing
+from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Routing, Weight
+from serve.kernels.quantization import Quantized
 from serve.kernels.reference import sampling
 
 
@@ -23,10 +24,34 @@ class _Linear:
     gated: bool
 
 
+class _Pages:
+    """One layer's keys, or its values. A place is a block and an offset in it."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        size = shape.blocks, shape.block_size, shape.heads
+        self.elements = torch.empty(*size, shape.head_size, dtype=shape.dtype)
+        self.scales = torch.empty(*size, 1) if shape.dtype == torch.int8 else None
+
+    def __getitem__(self, places: tuple[Tensor, Tensor]) -> Tensor:
+        x = self.elements[places].double()
+        return x if self.scales is None else x * self.scales[places]
+
+    def __setitem__(self, places: tuple[Tensor, Tensor], x: Tensor) -> None:
+        if self.scales is None:
+            limit = torch.finfo(self.elements.dtype).max
+            x = x.clamp(-limit, limit)
+        else:
+            scales = x.abs().amax(dim=-1, keepdim=True) / 127
+            self.scales[places] = scales.float()
+            x = (x / scales).nan_to_num(0).round()
+        self.elements[places] = x.to(self.elements.dtype)
+
+
 @dataclass(frozen=True, slots=True)
 class _Cache:
-    keys: Tensor  # [blocks, block_size, heads, head_size]
-    values: Tensor
+    shape: CacheShape
+    keys: _Pages
+    values: _Pages
 
 
 class ReferenceKernels:
@@ -35,11 +60,12 @@ class ReferenceKernels:
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> _Linear:
-        return _Linear(weight.clone(), None if bias is None else bias.double(), gated)
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> _Linear:
+        dense = weight.dequantize() if isinstance(weight, Quantized) else weight.clone()
+        return _Linear(dense, None if bias is None else bias.double(), gated)
 
     def pack_experts(
-        self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]
+        self, gate_ups: Iterable[Weight], downs: Iterable[Weight]
     ) -> list[tuple[_Linear, _Linear]]:
         return [
             (self.pack_linear(gate_up, None, gated=True), self.pack_linear(down, None))
@@ -50,11 +76,14 @@ class ReferenceKernels:
         return torch.float32
 
     def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
-        return torch.float16, torch.bfloat16, torch.float32
+        return torch.float16, torch.bfloat16, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> _Cache:
-        size = (2, shape.blocks, shape.block_size, shape.heads, shape.head_size)
-        return _Cache(*torch.empty(size, dtype=shape.dtype))
+        return _Cache(shape, _Pages(shape), _Pages(shape))
+
+    def cache_tensors(self, cache: _Cache) -> Sequence[Tensor]:
+        parts = cache.keys.elements, cache.keys.scales, cache.values.elements, cache.values.scales
+        return [part.flatten(1).view(torch.uint8) for part in parts if part is not None]
 
     def embed(self, token_ids: Tensor, table: _Linear, first_id: int, scale: float) -> Tensor:
         rows = (token_ids - first_id).clamp(0, len(table.weight) - 1)
@@ -87,8 +116,8 @@ class ReferenceKernels:
     def rope_and_store(
         self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: _Cache, batch: Batch
     ) -> Tensor:
-        _, block_size, heads, head_size = cache.keys.shape
-        kv_width = heads * head_size
+        block_size, head_size = cache.shape.block_size, cache.shape.head_size
+        kv_width = cache.shape.heads * head_size
         q, k, v = qkv.double().split([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], dim=1)
         if norm is not None:
             q, k = _rms_norm(q, norm.query, norm.epsilon), _rms_norm(k, norm.key, norm.epsilon)
@@ -96,27 +125,35 @@ class ReferenceKernels:
         angles = rope[batch.rope_rows]
 
         blocks = batch.block_tables[batch.slots, batch.positions // block_size]
-        limit = torch.finfo(cache.keys.dtype).max
-        for pages, x in ((cache.keys, _rotate(k, angles)), (cache.values, v.nan_to_num(0, 0, 0))):
-            pages[blocks, batch.positions % block_size] = x.clamp(-limit, limit).to(pages.dtype)
+        places = blocks, batch.positions % block_size
+        cache.keys[places] = _rotate(k, angles)
+        cache.values[places] = v.nan_to_num(0, 0, 0)
         return _rotate(q, angles).flatten(1).float()
 
     def attention(
-        self, queries: Tensor, cache: _Cache, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: _Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: int = 0,
     ) -> Tensor:
-        _, block_size, heads, head_size = cache.keys.shape
+        block_size, heads = cache.shape.block_size, cache.shape.heads
         out = torch.empty_like(queries)
         for start, end in pairwise(batch.query_starts.tolist()):
             positions = batch.positions[start:end]
-            seen = torch.arange(int(positions[-1]) + 1)
-            place = batch.block_tables[batch.slots[start], seen // block_size], seen % block_size
-            q = queries[start:end].double().view(end - start, heads, -1, head_size)
-            scores = torch.einsum("thgd,shd->hgts", q, cache.keys[place].double()) * scale
-            distance = positions[:, None] - seen
-            hidden = (distance < 0) | (distance >= (window or len(seen)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
-            mixed = torch.einsum("hgts,shd->thgd", weights, cache.values[place].double())
-            out[start:end] = mixed.flatten(1)
+            past = torch.arange(int(positions[-1]) + 1)
+            distance = positions[:, None] - past
+            visible = (distance >= 0) & ((distance < (window or len(past))) | (past < sinks))
+            seen = past[visible.any(dim=0)]
+            places = batch.block_tables[batch.slots[start], seen // block_size], seen % block_size
+            q = queries[start:end].double().view(end - start, heads, -1, cache.shape.head_size)
+            scores = torch.einsum("thgd,shd->hgts", q, cache.keys[places]) * scale
+            weights = scores.masked_fill(~visible[:, seen], -torch.inf).softmax(dim=-1)
+            out[start:end] = torch.einsum("hgts,shd->thgd", weights, cache.values[places]).flatten(
+                1
+            )
         return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
@@ -136,6 +173,9 @@ class ReferenceKernels:
             gate_up, down = weights[expert]
             results[tokens, ranks] = self.linear(self.linear(x[tokens], gate_up), down)
         return (results.double() * routing.weights[..., None]).sum(dim=1).float()
+
+    def tally(self, routing: Routing, counts: Tensor) -> None:
+        counts += routing.experts.flatten().bincount(minlength=len(counts))
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return ()

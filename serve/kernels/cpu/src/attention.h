@@ -23,6 +23,7 @@ struct AttentionCall {
   Batch batch;
   float scale;
   int window;  // 0 for none
+  int sinks;
   Rows<float> out;
 
   int group() const { return queries.width / (cache->heads * cache->head_size); }
@@ -63,9 +64,22 @@ class HeadAttention {
     QueryTile tiles[kTaskTiles];
     const int count = ceil_div(task_.rows, kTileRows);
     for (int t = 0; t < count; t++) open(tiles[t], t);
+    // Which of the two runs holds a position depends on the query alone.
+    sweep({tiles, size_t(count)},
+          [&](int row) { return std::pair(0, std::min(call_.sinks, first_of(row))); });
+    sweep({tiles, size_t(count)}, [&](int row) { return std::pair(first_of(row), end_of(row)); });
+    for (int t = 0; t < count; t++) close(tiles[t]);
+  }
+
+  template <class Seen>
+  void sweep(std::span<QueryTile> tiles, const Seen& seen) const {
+    for (int row = 0; row < task_.rows; row++)
+      std::tie(tiles[row / kTileRows].first[row % kTileRows],
+               tiles[row / kTileRows].end[row % kTileRows]) = seen(row);
     const int chunk = kChunk / block_size_ * block_size_;
-    for (int start = first_of(0) / chunk * chunk; start < end_of(task_.rows - 1); start += chunk) {
-      for (QueryTile& tile : std::span(tiles, count)) {
+    for (int start = seen(0).first / chunk * chunk; start < seen(task_.rows - 1).second;
+         start += chunk) {
+      for (QueryTile& tile : tiles) {
         int from = std::max(start, tile.first[0]);
         int to = std::min(start + chunk, tile.end[tile.rows - 1]);
         if (from >= to) continue;
@@ -73,7 +87,6 @@ class HeadAttention {
                                  [&](auto rows) { attend<rows>(tile, start, from, to); });
       }
     }
-    for (int t = 0; t < count; t++) close(tiles[t]);
   }
 
  private:
@@ -103,8 +116,6 @@ class HeadAttention {
     for (int r = 0; r < tile.rows; r++) {
       const int row = index * kTileRows + r;
       const int query_head = task_.head * group_ + (task_.first_row + row) % group_;
-      tile.first[r] = first_of(row);
-      tile.end[r] = end_of(row);
       tile.offsets[r] = size_t(token_of(row)) * call_.queries.width + query_head * head_size_;
       tile.peaks[r] = std::numeric_limits<float>::lowest();
       tile.totals[r] = Vec{};

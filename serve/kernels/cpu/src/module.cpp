@@ -60,6 +60,12 @@ void make_cache(KVCache* self, Format format, int blocks, int block_size, int he
   new (self) KVCache(format, blocks, block_size, heads, head_size);
 }
 
+auto cache_pages(const KVCache& cache) {
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<3>>(
+      cache.keys<uint8_t>(0, 0),
+      {size_t(cache.heads), size_t(cache.blocks), cache.page_size() * element_bytes(cache.format)});
+}
+
 void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id, float scale,
            Output result) {
   require(!table.gated, "a gated matrix is no embedding");
@@ -138,13 +144,13 @@ void rope_and_store(Runtime& runtime, Output projection, Input rope_table, Indic
 
 void attention(Runtime& runtime, Input input, const KVCache& cache, Indices positions,
                Indices slots, Indices query_starts, IndexRows block_tables, float scale, int window,
-               Output result) {
+               int sinks, Output result) {
   const auto queries = rows_of(input);
-  require(queries.width % (cache.heads * cache.head_size) == 0 && window >= 0,
-          "the heads do not match the cache");
+  require(queries.width % (cache.heads * cache.head_size) == 0, "the heads do not match the cache");
+  require(window >= 0 && sinks >= 0, "the window or the sinks are negative");
   const Batch batch = batch_of(queries.count, positions, slots, query_starts, block_tables);
-  const AttentionCall call{queries, &cache, batch,
-                           scale,   window, rows_of(result, queries.count, queries.width)};
+  const AttentionCall call{
+      queries, &cache, batch, scale, window, sinks, rows_of(result, queries.count, queries.width)};
   runtime.launch([=, &runtime] {
     check_batch(call.batch, *call.cache);
     attend(call, runtime.pool, runtime.attention_workspace);
@@ -176,6 +182,15 @@ void mix_experts(Runtime& runtime, Input input, const Experts& experts, IndexRow
     check_indices({chosen.data, chosen[chosen.count]}, int(places.size()), "no such expert");
     for (int place : places) require(place < int(experts.down.size()), "an expert is misplaced");
     runtime.mixer.run(experts, places, x, chosen, weights, out);
+  });
+}
+
+void tally(Runtime& runtime, IndexRows expert_ids, Array<int32_t, 1> totals) {
+  const std::span chosen(expert_ids.data(), expert_ids.size());
+  const auto counts = span_of(totals);
+  runtime.launch([=] {
+    check_indices(chosen, int(counts.size()), "no such expert");
+    for (int expert : chosen) counts[expert] = int32_t(uint32_t(counts[expert]) + 1);  // may wrap
   });
 }
 
@@ -267,6 +282,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   nb::class_<Experts>(m, "Experts").def("__init__", make_experts);
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", make_cache)
+      .def("pages", cache_pages, nb::rv_policy::reference_internal)
       .def_ro("heads", &KVCache::heads)
       .def_ro("head_size", &KVCache::head_size);
   nb::class_<Exchange>(m, "Exchange").def(nb::init<int, int, int>());
@@ -286,6 +302,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "attention", attention);
   define(runtime, "route", route_tokens);
   define(runtime, "mix_experts", mix_experts);
+  define(runtime, "tally", tally);
   define(runtime, "sample", sample);
   define(runtime, "logprobs", logprobs);
   define(runtime, "all_reduce", all_reduce);
