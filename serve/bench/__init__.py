@@ -1,0 +1,1 @@
+"""`lockstep bench`: offline throughput, load on a server, and a profile of the kernels."""

@@ -1,0 +1,64 @@
+"""What a kernel call has to compute and move, whichever back end runs it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from serve.kernels.protocol import Batch, CacheShape, Weight
+from serve.kernels.quantization import Quantized
+
+
+class Cost(NamedTuple):
+    label: str
+    flops: int  # in matrix products and attention; the rest is too little to count
+    bytes: int  # each weight, key, value and activation once
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    outputs: int
+    inputs: int
+    bytes: int
+
+    @classmethod
+    def of(cls, weight: Weight) -> "Matrix":
+        if isinstance(weight, Quantized):
+            outputs, inputs = weight.codes.shape
+            return cls(outputs, inputs, outputs * inputs * weight.bits // 8 + weight.scales.nbytes)
+        return cls(weight.shape[0], weight.shape[1], weight.nbytes)
+
+
+def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
+    """Of packed arguments it takes descriptions: a `Matrix`, an expert's two, a `CacheShape`."""
+    moved = sum(x.nbytes for x in (*arguments.values(), result) if isinstance(x, Tensor))
+    call: list[Any] = [kernel, *arguments.values()]
+    match call:
+        case "linear" | "logits", x, Matrix() as weight, *_:
+            label = f"{kernel} {weight.inputs} > {weight.outputs}"
+            return Cost(label, 2 * len(x) * weight.outputs * weight.inputs, moved + weight.bytes)
+        case "experts", _, matrices, routing, *_:
+            flops = 2 * routing.experts.numel() * sum(m.outputs * m.inputs for m in matrices)
+            used = len(routing.experts.unique())
+            return Cost(kernel, flops, moved + used * sum(m.bytes for m in matrices))
+        case "attention", queries, cache, batch, *_:
+            pairs, keys = _attended(batch, arguments["window"], arguments.get("sinks", 0))
+            return Cost(kernel, 4 * pairs * queries.shape[1], moved + keys * _token_bytes(cache))
+        case "rope_and_store", qkv, _, rope, cache, *_:  # it reads only a few rows of the table
+            return Cost(kernel, 0, moved - rope.nbytes + len(qkv) * _token_bytes(cache))
+    return Cost(kernel, 0, moved)
+
+
+def _attended(batch: Batch, window: int | None, sinks: int) -> tuple[int, int]:
+    """How many (query, key) pairs there are, and how many different keys."""
+    starts = batch.query_starts.cpu().numpy()
+    seen = batch.positions.cpu().numpy().astype(int) + 1
+    if window:
+        seen = seen.clip(max=window + sinks)
+    # Each query of a sequence sees one key that the queries before it did not.
+    return int(seen.sum()), int(seen[starts[:-1]].sum()) + len(seen) - (len(starts) - 1)
+
+
+def _token_bytes(cache: CacheShape) -> int:
+    return 2 * cache.heads * cache.head_size * cache.dtype.itemsize
