@@ -1,5 +1,6 @@
 """What passes between the engine and those who send it work."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -50,6 +51,8 @@ class Update(NamedTuple):
     logprobs: list[TokenLogprobs] | None = None  # one for each token
     prompt_logprobs: list[TokenLogprobs] | None = None  # all of them, with the first token
     queue_seconds: float = 0.0  # from its arrival to its first step
+    weight_version: str = "default"
+    error: str = ""  # why, if the finish reason is "error"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +63,21 @@ class Capacity:
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    cheap_tokens: int = 0  # a step of up to this many waits for memory more than for arithmetic
+    window: int | None = None  # no layer looks further back than this, except at the sinks
+    sinks: int = 0
 
     @property
     def tokens(self) -> int:
         return self.num_blocks * self.block_size
+
+    @property
+    def longest_sequence(self) -> int:
+        """A windowed sequence gives back the blocks behind it, so it can outgrow the pool."""
+        if self.window is None:
+            return self.tokens
+        held = self.blocks_for(self.sinks) + self.blocks_for(self.window - 1) + 1
+        return sys.maxsize if held <= self.num_blocks else self.tokens
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

@@ -1,6 +1,6 @@
 """What an engine reports about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -18,3 +18,4 @@ class Stats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     restarts: int = 0
+    expert_tokens: list[list[int]] = field(default_factory=list)  # by layer and expert, if counted
