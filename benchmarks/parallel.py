@@ -1,0 +1,44 @@
+"""Batch throughput of two ranks with a thread each, against one process with one thread."""
+
+import os
+import random
+from contextlib import ExitStack
+from functools import partial
+
+from turns import KV_BYTES, generated, parse_arguments, random_prompt, take_turns, timed
+
+from serve import LLM, SamplingParams
+
+LAYOUTS = {
+    "one process": {},
+    "pipeline parallel, 2 stages": {"pipeline_parallel_size": 2},
+    "tensor parallel, 2 ranks": {"tensor_parallel_size": 2},
+}
+REQUESTS, LENGTHS = 32, (16, 48)  # of prompts and of outputs
+
+
+def tokens_per_second(llm: LLM, round_index: int) -> float:
+    lengths = random.Random(0)
+    prompts = [random_prompt(lengths.randint(*LENGTHS), (round_index, i)) for i in range(REQUESTS)]
+    params = [
+        SamplingParams(temperature=0, max_tokens=lengths.randint(*LENGTHS), ignore_eos=True)
+        for _ in prompts
+    ]
+    results, seconds = timed(llm, prompts, params)
+    return sum(map(len, generated(results))) / seconds
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, rounds=3)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ExitStack() as engines:
+        contenders = {}
+        for name, layout in LAYOUTS.items():
+            llm = LLM(arguments.model, kv_cache_memory_bytes=KV_BYTES, **layout)
+            timed(engines.enter_context(llm), random_prompt(8, "warm"), SamplingParams())
+            contenders[name] = partial(tokens_per_second, llm)
+        take_turns(f"Generated tokens a second, {REQUESTS} requests", contenders, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

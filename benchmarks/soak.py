@@ -1,0 +1,218 @@
+"""A server at twice its capacity, with hang-ups, slow readers, bad requests and killed workers.
+
+It fails if an accepted request is lost or differs from its solo answer, on any 5xx, or if memory,
+descriptors or processes grow. Other flags go to `lockstep serve`.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+from turns import MODEL, random_prompt
+
+RUNNING, CASES = 16, 48
+# The pool is too small for all of the cases, so that blocks are evicted throughout.
+FLAGS = f"--max-num-seqs {RUNNING} --max-num-queued-reqs {3 * RUNNING} --max-model-len 512"
+FLAGS += f" --kv-cache-memory-bytes {2**25}"
+USERS = {"whole": 30, "streamed": 40, "slow reader": 10, "hang-up": 10, "bad request": 10}
+BAD_BODIES = (
+    b'{"prompt": ',
+    b'{"prompt": []}',
+    b'{"prompt": [-1]}',
+    b'{"prompt": "Hi", "temperature": -1}',
+    b'{"prompt": "Hi", "max_tokens": 1000000}',
+)
+PATH = "/v1/completions"
+MEMORY_SLACK = 1.05
+
+Answer = tuple[str, list[float], str | None]  # text, logprobs and the finish reason
+
+
+class Usage(NamedTuple):
+    mebibytes: int
+    descriptors: int
+    processes: int
+
+
+class Users:
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self.client, self.random = client, random.Random(0)
+        self.cases = [self._new_case(seed) for seed in range(CASES)]
+        self.solo: list[Answer] = []
+        self.outcomes: Counter[str] = Counter()
+        self.faults: Counter[str] = Counter()
+
+    async def calibrate(self) -> float:
+        """Learn each case's solo answer, and return the requests a second of a full server."""
+        self.solo = [await self.ask(case, "whole") for case in self.cases]
+        waiting = iter(self.cases)
+
+        async def one_after_another() -> None:
+            for case in waiting:
+                await self.ask(case, "streamed")
+
+        start = time.monotonic()
+        await asyncio.gather(*(one_after_another() for _ in range(RUNNING)))
+        return CASES / (time.monotonic() - start)
+
+    async def arrive(self, rate: float, seconds: float) -> None:
+        due, end = time.monotonic(), time.monotonic() + seconds
+        async with asyncio.TaskGroup() as visits:
+            while (due := due + self.random.expovariate(rate)) < end and time.monotonic() < end:
+                await asyncio.sleep(due - time.monotonic())
+                [kind] = self.random.choices(list(USERS), list(USERS.values()))
+                visits.create_task(self._visit(kind, self.random.randrange(CASES)))
+
+    async def _visit(self, kind: str, case: int) -> None:
+        try:
+            if kind == "bad request":
+                body, headers = self.random.choice(BAD_BODIES), {"Content-Type": "application/json"}
+                (await self.client.post(PATH, content=body, headers=headers)).raise_for_status()
+                self.faults["a bad request was accepted"] += 1
+                return
+            async with asyncio.timeout(self.random.expovariate(0.5) if kind == "hang-up" else None):
+                answer = await self.ask(self.cases[case], kind)
+            if answer == self.solo[case]:
+                self.outcomes["equal to solo"] += 1
+            else:
+                self.faults["differs from solo" if answer[2] else "lost: cut short"] += 1
+        except TimeoutError:
+            self.outcomes["hung up"] += 1
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            expected = status == 429 or (status == 400 and kind == "bad request")
+            (self.outcomes if expected else self.faults)[f"HTTP {status}"] += 1
+        except httpx.TransportError as error:
+            self.faults[f"lost: {error!r}"] += 1
+
+    async def ask(self, case: dict, kind: str) -> Answer:
+        body, choices = case | {"stream": kind != "whole"}, []
+        async with self.client.stream("POST", PATH, json=body) as response:
+            response.raise_for_status()
+            if kind == "whole":
+                choices = json.loads(await response.aread())["choices"]
+            else:
+                async for line in response.aiter_lines():
+                    if line.startswith("data: {"):
+                        choices += json.loads(line.removeprefix("data: ")).get("choices", [])
+                        await asyncio.sleep(0.5 if kind == "slow reader" else 0)
+        logprobs = [x for c in choices if c["logprobs"] for x in c["logprobs"]["token_logprobs"]]
+        reason = choices[-1]["finish_reason"] if choices else None
+        return "".join(choice["text"] for choice in choices), logprobs, reason
+
+    def _new_case(self, seed: int) -> dict:
+        prefix = random_prompt(32, ("prefix", seed % 4))["prompt_token_ids"]
+        own = random_prompt(self.random.randint(1, 64), seed)["prompt_token_ids"]
+        return {
+            "prompt": prefix + own,
+            "max_tokens": self.random.randint(1, 32),
+            "temperature": self.random.choice([0, 0.8]),
+            "seed": seed,
+            "logprobs": 1,
+        }
+
+
+async def soak(server: psutil.Process, url: str, seconds: float, kill_every: float) -> list[str]:
+    """Returns what went wrong."""
+    # A connection for each request, so that an idle server holds none.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx.AsyncClient(
+        base_url=url, timeout=300, limits=limits, trust_env=False
+    ) as client:
+        users = Users(client)
+        capacity = await users.calibrate()
+        before = await idle_usage(server)
+        print(f"Capacity: {capacity:.1f} requests a second. Idle: {before}", flush=True)
+
+        load = asyncio.create_task(users.arrive(2 * capacity, seconds))
+        start, samples, kills = time.monotonic(), [], 0
+        while (elapsed := time.monotonic() - start) < seconds:
+            samples.append(usage(server))
+            if (kills + 1) * kill_every <= elapsed and (leaves := workers(server)):
+                random.choice(leaves).kill()
+                kills += 1
+                print(f"{elapsed:5.0f} s: killed a worker. {samples[-1]}", flush=True)
+            await asyncio.sleep(0.5)
+        await load
+        last = await users.ask(users.cases[0], "whole")
+        after = await idle_usage(server)
+
+    third = len(samples) // 3 or 1
+    early, late = (max(s.mebibytes for s in part) for part in (samples[:third], samples[-third:]))
+    print(f"{kills} workers killed. Requests: {dict(users.outcomes)}")
+    print(f"Peak MiB: {early:,} in the first third, {late:,} in the last. Idle: {after}")
+    checks = {
+        "the last answer was wrong": last == users.solo[0],
+        "no request was completed": users.outcomes["equal to solo"] > 0,
+        "memory grew": late <= MEMORY_SLACK * early,
+        "descriptors grew": after.descriptors <= before.descriptors,
+        "the number of processes changed": after.processes == before.processes,
+    }
+    faults = [f"{fault} ({count:,} requests)" for fault, count in users.faults.items()]
+    return faults + [fault for fault, passed in checks.items() if not passed]
+
+
+def workers(server: psutil.Process) -> list[psutil.Process]:
+    return [child for child in server.children(recursive=True) if not child.children()]
+
+
+def usage(server: psutil.Process) -> Usage:
+    processes, memory, descriptors = [server, *server.children(recursive=True)], 0, 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has just been killed
+            memory += process.memory_info().rss
+            descriptors += process.num_fds()
+    return Usage(memory >> 20, descriptors, len(processes))
+
+
+async def idle_usage(server: psutil.Process) -> Usage:
+    await asyncio.sleep(2)  # for the last connections to close
+    return usage(server)
+
+
+@contextmanager
+def running_server(model: str, flags: list[str], log: Path) -> Iterator[tuple[psutil.Process, str]]:
+    command = [sys.executable, "-m", "serve", "serve", model, "--port", "0", *FLAGS.split(), *flags]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            while not (address := re.search(r"at (http://\S+)/v1", log.read_text())):
+                if process.poll() is not None:
+                    sys.exit(f"The server did not start:\n{log.read_text()}")
+                time.sleep(0.2)
+            yield psutil.Process(process.pid), address[1]
+        finally:
+            process.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default=MODEL, help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=20, help="default: %(default)s")
+    parser.add_argument("--kill-every", type=float, default=180, metavar="SECONDS")
+    arguments, flags = parser.parse_known_args()
+    log = Path(tempfile.mkdtemp(prefix="lockstep-soak-")) / "server.log"
+    print(f"The server's log is {log}", flush=True)
+    with running_server(arguments.model, flags, log) as (server, url):
+        faults = asyncio.run(soak(server, url, 60 * arguments.minutes, arguments.kill_every))
+    if "Traceback" in log.read_text():
+        faults.append("the log has a traceback")
+    if faults:
+        sys.exit("FAILED: " + "; ".join(faults))
+    print("Passed")
+
+
+if __name__ == "__main__":
+    main()
