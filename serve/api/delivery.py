@@ -14,6 +14,9 @@ from serve.api.schemas import GenerationRequest
 from serve.errors import EngineError
 from serve.outputs import RequestOutput
 
+# Escaped to ASCII: some clients split a stream at every Unicode line break.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
 
 class Delivery(Response):
     def __init__(
@@ -64,4 +67,4 @@ class Delivery(Response):
 
 
 def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'), allow_nan=False)}\n\n"
+    return f"data: {_encode(data)}\n\n"

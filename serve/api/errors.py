@@ -5,10 +5,13 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from serve.errors import EngineError, RequestError
+
+_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
 class UnknownModelError(RequestError):
@@ -23,10 +26,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, param, code = 404, "model", "model_not_found"
         case RequestError():
             status, param = 400, error.param
-        case RequestValidationError():
+        case RequestValidationError() | ValidationError():
             status, (message, param) = 400, _first_problem(error)
         case HTTPException():
-            status, message = error.status_code, error.detail
+            status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
         case EngineError():
             pass
         case _:
@@ -37,8 +40,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
     # Escaped to ASCII, since a message may quote input that is not valid Unicode.
-    return Response(json.dumps(body), status, media_type="application/json")
+    return Response(json.dumps(body), status, headers, media_type="application/json")
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -49,11 +53,13 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, respond)
 
 
-def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
+def _first_problem(error: RequestValidationError | ValidationError) -> tuple[str, str | None]:
     problem = error.errors()[0]
     if problem["type"] == "json_invalid":
         return f"The body is not valid JSON: {problem['ctx']['error']}.", None
-    path = [str(part) for part in problem["loc"][1:]]
+    path = [str(part) for part in problem["loc"]]
+    if isinstance(error, RequestValidationError):
+        del path[0]  # "body"
     if not path:
         return "The body must be a JSON object, sent as Content-Type: application/json.", None
     return f"{'.'.join(path)}: {problem['msg']}.", path[0]

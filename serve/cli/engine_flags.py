@@ -1,6 +1,7 @@
-"""A flag for each field of `Config`."""
+"""The flags of the commands that load a model: its names, and one for each field of `Config`."""
 
 import argparse
+import json
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -17,13 +18,38 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             how = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:
             how = {"choices": get_args(kind)}
+        elif get_origin(kind) is dict:
+            how = {"type": _json_object, "metavar": "JSON"}
         else:
             how = {"type": kind, "metavar": "NAME" if kind is str else "N"}
         if option.default is not None:
             text += f" (default: {option.default})"
         flag = "--" + option.name.replace("_", "-")
-        group.add_argument(flag, default=option.default, help=text, **how)
+        group.add_argument(flag, default=option.default, help=text.replace("%", "%%"), **how)
 
 
 def engine_config(arguments: argparse.Namespace) -> Config:
     return Config(**{option.name: getattr(arguments, option.name) for option in fields(Config)})
+
+
+def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="what requests may call the model; replies use the first (default: MODEL)",
+    )
+
+
+def model_names(arguments: argparse.Namespace) -> list[str]:
+    return arguments.served_model_name or [arguments.model]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value

@@ -2,44 +2,115 @@
 
 import argparse
 import errno
+import ipaddress
+import json
 import logging
 import os
+import re
 import socket
 from contextlib import closing
 
-from serve.cli.engine_flags import add_engine_flags, engine_config
-from serve.errors import EngineError, StartupError
+from serve.cli.api_keys import KEY_VARIABLES, api_keys
+from serve.cli.engine_flags import (
+    add_engine_flags,
+    add_model_names_flag,
+    engine_config,
+    model_names,
+)
+from serve.errors import StartupError
 from serve.service import Service
 
 logger = logging.getLogger(__name__)
 
+_STALLED_SECONDS = 120  # a client that takes no bytes for this long loses its place
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 picks one")
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s; 0 picks one")
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help=f"clients must send one of these (default: ${KEY_VARIABLES[0]})",
+    )
+    add(
+        "--allowed-origins",
+        type=_origins,
+        default=[],
+        metavar="LIST",
+        help="sites whose pages may call the server, with commas or as JSON (default: none)",
+    )
+    add(
+        "--max-request-bytes",
+        type=_count,
+        default=8 * 2**20,
+        metavar="N",
+        help="a larger body gets 413 (default: %(default)s)",
+    )
+    add(
+        "--max-num-queued-reqs",
+        type=_count,
+        default=4096,
+        metavar="N",
+        help="most sequences running and waiting; more get 429 (default: %(default)s)",
+    )
+    add(
+        "--shutdown-timeout",
+        type=float,
+        default=25,
+        metavar="SECONDS",
+        help="how long open requests may go on after SIGTERM (default: %(default)s)",
+    )
+    add_model_names_flag(parser)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = engine_config(arguments)
+    config, keys = engine_config(arguments), api_keys(arguments.api_key)
+    if not arguments.shutdown_timeout >= 0:
+        raise StartupError(f"--shutdown-timeout cannot be {arguments.shutdown_timeout:g}.")
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
     with _listen(arguments.host, arguments.port) as listener, closing(Service(config)) as service:
-        from serve.api.app import create_app
+        from serve.api.app import AppOptions
         from serve.api.server import run_server
 
-        app = create_app(service, config.model)
+        options = AppOptions(
+            model_names=model_names(arguments),
+            api_keys=keys,
+            allowed_origins=arguments.allowed_origins,
+            max_request_bytes=arguments.max_request_bytes,
+            max_num_queued_reqs=arguments.max_num_queued_reqs,
+        )
         host, port = listener.getsockname()[:2]
+        if not keys and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("There is no --api-key: anyone who can reach this port is served.")
         logger.info(
             "Serving %s at http://%s:%d/v1 (context: %s tokens, KV cache: %s tokens)",
-            config.model,
+            options.model_names[0],
             f"[{host}]" if ":" in host else host,
             port,
             f"{service.frontend.max_length:,}",
             f"{service.frontend.capacity.tokens:,}",
         )
-        run_server(app, service, listener)
-        if service.failure:
-            raise EngineError(service.failure)
+        run_server(service, options, listener, arguments.shutdown_timeout)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _origins(text: str) -> list[str]:
+    listed = json.loads(text) if text.startswith("[") else text.split(",")
+    origins = [str(origin).strip().removesuffix("/") for origin in listed]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z-]+://[^/*\s]+", origin):
+            raise argparse.ArgumentTypeError(f"{origin!r} is not * or like https://example.com")
+    return origins
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -57,4 +128,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}:{port}: {reason}.") from None
     # Connections inherit this. Without it, each small event would wait for the last one's ack.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_SECONDS * 1000)
     return listener

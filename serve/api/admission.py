@@ -1,0 +1,50 @@
+"""A bound on the queue, so that overload gets a quick answer and does not fill the memory."""
+
+from collections.abc import AsyncIterator
+
+from fastapi import HTTPException, Request
+
+from serve.errors import RequestError
+from serve.sampling_params import MAX_SAMPLES
+
+
+class Admission:
+    """Counts the sequences of all open requests. It is used on the event loop alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.taken = 0
+        self.rejections = 0
+
+    async def hold_places(self, request: Request) -> AsyncIterator[None]:
+        """A route's dependency: it runs before any tokenizing, and ends when the reply is sent."""
+        wanted = await _count_sequences(request)
+        if wanted > self.limit:
+            raise RequestError(
+                f"The request asks for {wanted:,} sequences (prompts times n) but the server "
+                f"holds {self.limit:,}. Split it, or raise the server's --max-num-queued-reqs."
+            )
+        if self.taken + wanted > self.limit:
+            self.rejections += 1
+            raise HTTPException(
+                429,
+                f"The server is full: {self.taken:,} of its {self.limit:,} places are taken and "
+                f"the request needs {wanted:,}. Try again shortly.",
+                {"Retry-After": "1"},
+            )
+        self.taken += wanted
+        try:
+            yield
+        finally:
+            self.taken -= wanted
+
+
+async def _count_sequences(request: Request) -> int:
+    """The body is not validated yet. What makes no sense here is refused by the route."""
+    try:
+        body = await request.json()  # FastAPI has parsed it already
+        prompt, n = body.get("prompt"), int(body.get("n") or 1)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return int(request.method == "POST")
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return (len(prompt) if several else 1) * (n if 1 <= n <= MAX_SAMPLES else 1)
