@@ -5,10 +5,10 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from serve.cli import serve
+from serve.cli import batch, bench, chat, serve
 from serve.errors import EngineError, RequestError, StartupError
 
-_COMMANDS = (serve,)
+_COMMANDS = (serve, batch, chat, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

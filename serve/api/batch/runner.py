@@ -1,0 +1,60 @@
+"""Answers a batch's entries as the server would, enough at once to keep the engine full."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
+
+from pydantic import ValidationError
+
+from serve.api.batch.entries import CHAT_URL, Entry
+from serve.api.completions import Completions, Job
+from serve.api.errors import describe
+from serve.api.replies import Json
+from serve.api.schemas import ChatRequest, CompletionRequest
+from serve.errors import EngineError, RequestError
+from serve.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+async def run_batch(
+    service: Service,
+    completions: Completions,
+    entries: Iterator[Entry],
+    record: Callable[[Entry, int, Json], None],
+    at_once: int,
+) -> None:
+    """`record` gets each entry with its status and body, in the order in which they finish."""
+
+    async def work() -> None:
+        for entry in entries:
+            record(entry, *await _answer(service, completions, entry))
+
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(at_once):
+                workers.create_task(work())
+    except ExceptionGroup as errors:  # a dead engine or a full disk, which all of them met
+        raise errors.exceptions[0] from None
+
+
+async def _answer(service: Service, completions: Completions, entry: Entry) -> tuple[int, Json]:
+    try:
+        job = await asyncio.to_thread(_prepare, completions, entry)
+        async with aclosing(service.stream(job.generations)) as outputs:
+            return 200, await job.reply.whole(outputs)
+    except Exception as error:
+        if service.failure:  # not this line's fault, so it gets no row
+            raise EngineError(f"{service.failure} Run the command again to go on.") from None
+        if not isinstance(error, RequestError | ValidationError | EngineError):
+            logger.exception("Line %d failed.", entry.line)
+        return describe(error)
+
+
+def _prepare(completions: Completions, entry: Entry) -> Job:
+    if entry.problem:
+        raise RequestError(entry.problem)
+    if entry.url == CHAT_URL:
+        return completions.prepare(ChatRequest.model_validate(entry.body))
+    return completions.prepare(CompletionRequest.model_validate(entry.body))
