@@ -4,7 +4,7 @@ from serve.async_llm import AsyncLLM
 from serve.errors import EngineError
 from serve.llm import LLM
 from serve.outputs import CompletionOutput, Logprob, RequestOutput
-from serve.sampling_params import SamplingParams
+from serve.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -14,4 +14,5 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

@@ -26,6 +26,9 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token id that ended it
+    weight_versions: list[
+        tuple[str, int]
+    ]  # each version of the weights, and its first token's index
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """How a request's tokens are drawn, and when it ends."""
 
+import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,8 +29,31 @@ _RANGES: Mapping[str, tuple[type, float, float]] = {
     "min_tokens": (int, 0, _INT32_MAX),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (int, -1, _INT32_MAX),
 }
-_OPTIONAL = frozenset({"seed", "max_tokens", "logprobs", "prompt_logprobs"})
+_OPTIONAL = frozenset(
+    {"seed", "max_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the output must match. Set exactly one field."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+
+    def __post_init__(self) -> None:
+        names = [option.name for option in fields(self)]
+        given = [name for name in names if getattr(self, name) not in (None, False)]
+        if len(given) != 1:
+            raise RequestError(
+                f"structured_outputs takes exactly one of {', '.join(names)}.", "structured_outputs"
+            )
+        object.__setattr__(self, given[0], _structure(given[0], getattr(self, given[0])))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,6 +79,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         # Values are copied into plain types, so that nothing changes once it has been checked.
@@ -74,8 +100,13 @@ class SamplingParams:
         for name, value in plain.items():
             object.__setattr__(self, name, value)
 
-        if self.top_p == 0:
-            raise RequestError("top_p must be above 0.", "top_p")
+        for name in ("top_p", "truncate_prompt_tokens"):
+            if getattr(self, name) == 0:
+                raise RequestError(f"{name} cannot be 0.", name)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError(
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
+            )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens is {self.min_tokens:,} but max_tokens is {self.max_tokens:,}.",
@@ -117,6 +148,26 @@ def _stop_strings(stop: object) -> list[str]:
     if len(strings) > MAX_STOP_STRINGS or not all(isinstance(s, str) and s for s in strings):
         raise RequestError(f"stop must be up to {MAX_STOP_STRINGS} strings, none empty.", "stop")
     return [unicode_text("stop", str(string)) for string in strings]
+
+
+def _structure(name: str, value: Any) -> Any:
+    if name == "json" and isinstance(value, Mapping):
+        try:
+            value = json.dumps(dict(value), allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"The schema is not JSON: {error}.", "structured_outputs") from None
+    match name, value:
+        case "json_object", True:
+            return True
+        case "json" | "regex" | "grammar", str():
+            return unicode_text("structured_outputs", value)
+        case "choice", [_, *_] if all(isinstance(item, str) for item in value):
+            return [unicode_text("structured_outputs", item) for item in value]
+    wanted = {"json": "a JSON schema", "json_object": "true", "choice": "a list of strings"}
+    raise RequestError(
+        f"structured_outputs.{name} must be {wanted.get(name, 'text')}, not {reprlib.repr(value)}.",
+        "structured_outputs",
+    )
 
 
 def _logit_bias(bias: object) -> dict[int, float]:

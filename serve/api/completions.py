@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from serve.api.chat_reply import ChatReply
+from serve.api.completion_reply import CompletionReply
 from serve.api.errors import UnknownModelError
-from serve.api.replies import ChatReply, CompletionReply, Reply
+from serve.api.replies import Reply
 from serve.api.schemas import ChatRequest, CompletionRequest
-from serve.text.frontend import Frontend
+from serve.text.frontend import Frontend, Prompt
 from serve.text.generation import Generation
+from serve.text.turn import Turn
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     generations: list[Generation]
-    reply: Reply  # turns their outputs into a response body, or into chunks
+    reply: Reply  # turns their outputs into chunks if the request streams, and else into a body
 
 
 class Completions:
@@ -27,13 +31,32 @@ class Completions:
     def prepare(self, request: CompletionRequest | ChatRequest) -> Job:
         """Everything that can be refused is refused here. It blocks: keep it off the event loop."""
         self.check_model(request.model)
-        frontend = self.frontend
+        frontend, model = self.frontend, self.model_names[0]
         params = request.sampling_params(frontend.default_params)
+        prepare = partial(
+            frontend.prepare,
+            params=params,
+            must_fit=request.token_limit is not None,
+            priority=request.priority,
+        )
         reply: Reply
         if isinstance(request, ChatRequest):
-            prompts = [frontend.chat_prompt([message.model_dump() for message in request.messages])]
-            reply = ChatReply(self.model_names[0], params)
+            text, template = request.render(frontend)
+            turn = Turn.after(text, template, request.tool_use())
+            generations = [prepare(self._prompt(text, False, request.cache_salt), turn=turn)]
+            reply = ChatReply(model, request, params, frontend.tokenizer, turn)
         else:
-            prompts, reply = request.prompts(), CompletionReply(self.model_names[0], params)
-        must_fit = request.token_limit is not None
-        return Job([frontend.prepare(each, params, must_fit=must_fit) for each in prompts], reply)
+            generations = [
+                prepare(self._prompt(each, request.add_special_tokens, request.cache_salt))
+                for each in request.prompts()
+            ]
+            reply = CompletionReply(model, request, params, frontend.tokenizer)
+        for generation in generations:
+            generation.only_new = request.stream
+        return Job(generations, reply)
+
+    def _prompt(self, given: str | list[int], add_special_tokens: bool, salt: str | None) -> Prompt:
+        if isinstance(given, str):
+            ids = self.frontend.tokenizer.encode(given, add_special_tokens)
+            return {"prompt": given, "prompt_token_ids": ids, "cache_salt": salt}
+        return {"prompt_token_ids": given, "cache_salt": salt}

@@ -1,18 +1,20 @@
-"""The OpenAI API's routes."""
+"""The OpenAI API's routes, and vLLM's two for the tokenizer."""
 
 import time
 
 from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 
 from serve.api.completions import Completions
 from serve.api.delivery import Delivery
 from serve.api.replies import Json
-from serve.api.schemas import ChatRequest, CompletionRequest
+from serve.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from serve.errors import RequestError
 from serve.service import Service
 
 
 def openai_routes(service: Service, completions: Completions) -> APIRouter:
-    router, created = APIRouter(), int(time.time())
+    router, frontend, created = APIRouter(), completions.frontend, int(time.time())
 
     def generate(request: CompletionRequest | ChatRequest) -> Response:
         job = completions.prepare(request)
@@ -24,10 +26,10 @@ def openai_routes(service: Service, completions: Completions) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "lockstep",
-            "max_model_len": service.frontend.max_length,
+            "max_model_len": frontend.max_length,
         }
 
-    # These two are not async, so FastAPI runs them, and their tokenizing, off the event loop.
+    # These four are not async, so FastAPI runs them, and their tokenizing, off the event loop.
     @router.post("/v1/completions")
     def complete(request: CompletionRequest) -> Response:
         return generate(request)
@@ -35,6 +37,26 @@ def openai_routes(service: Service, completions: Completions) -> APIRouter:
     @router.post("/v1/chat/completions")
     def chat(request: ChatRequest) -> Response:
         return generate(request)
+
+    @router.post("/tokenize")
+    def tokenize(request: TokenizeRequest) -> Response:
+        completions.check_model(request.model)
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("Give either a prompt or messages.", "prompt")
+        text = request.render(frontend)[0] if request.prompt is None else request.prompt
+        special = request.add_special_tokens
+        tokens = frontend.tokenizer.encode(
+            text, not request.messages if special is None else special
+        )
+        entries = list(map(frontend.tokenizer.entry, tokens)) if request.return_token_strs else None
+        sizes = {"count": len(tokens), "max_model_len": frontend.max_length}
+        return JSONResponse(sizes | {"tokens": tokens, "token_strs": entries})
+
+    @router.post("/detokenize")
+    def detokenize(request: DetokenizeRequest) -> Response:
+        completions.check_model(request.model)
+        frontend.check_vocabulary("tokens", request.tokens)
+        return JSONResponse({"prompt": frontend.tokenizer.decode(request.tokens)})
 
     @router.get("/v1/models")
     async def list_models() -> Json:

@@ -4,25 +4,21 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Protocol
 
+from serve.api.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
+from serve.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 Outputs = AsyncIterator[tuple[int, RequestOutput]]  # with the index of their prompt
 
 
-@dataclass(slots=True)
-class Sent:
-    """How much of one choice the client has."""
-
-    characters: int = 0
-    tokens: int = 0
-    token_characters: int = 0  # the length of those tokens' own texts
-    opened: bool = False
-    closed: bool = False
+class ChoiceWriter(Protocol):
+    def write(self, news: CompletionOutput) -> Json | None:
+        """The fields for what a choice has gained, unless the client would learn nothing."""
 
 
 class Reply(ABC):
@@ -30,122 +26,104 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, params: SamplingParams) -> None:
+    def __init__(
+        self, model: str, request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer
+    ) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._params = params
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self.request, self.params, self.tokenizer = request, params, tokenizer
+        # Whether a token is news even while it has added no text.
+        self.shows_tokens = request.return_token_ids or params.logprobs is not None
+        self._head: Json = {"id": self.id, "created": int(time.time()), "model": model}
         self._latest: dict[int, RequestOutput] = {}
-        self._sent: dict[int, Sent] = {}
+        self._writers: dict[int, ChoiceWriter | None] = {}  # None once the choice has ended
+        self._completion_tokens = 0
 
     async def whole(self, outputs: Outputs) -> Json:
         self._latest = {index: output async for index, output in outputs}
-        choices = [c for index in sorted(self._latest) for c in self._news(index, streaming=False)]
-        return self._head | {
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-        }
+        choices = [choice for index in sorted(self._latest) for choice in self._choices(index)]
+        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._head | body | self._opening(self._latest[0])
 
     async def chunks(self, outputs: Outputs, include_usage: bool) -> AsyncIterator[Json]:
-        head: Json = self._head | {"object": self.chunk_object}
+        """Each of the outputs has only what is new."""
+        head = self._head | {"object": self.chunk_object}
         if include_usage:
             head["usage"] = None
+        running_usage = include_usage and self.request.stream_options.continuous_usage_stats
+        opened = False
         async for index, output in outputs:
             self._latest[index] = output
-            for choice in self._news(index, streaming=True):
-                yield head | {"choices": [choice]}
+            for choice in self._choices(index):
+                chunk = head | {"choices": [choice]}
+                if not opened:
+                    chunk, opened = chunk | self._opening(output), True
+                if running_usage:
+                    chunk["usage"] = self._usage()
+                yield chunk
         if include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    @abstractmethod
-    def _text(self, text: str, sent: Sent, streaming: bool) -> Json: ...
+    def prompt_fields(self, output: RequestOutput) -> Json:
+        """What the request has asked to be told of its prompt."""
+        fields: Json = {}
+        if self.request.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if self.request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [
+                entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
+                for entry in output.prompt_logprobs or ()
+            ]
+        return fields
+
+    def token_name(self, token: int, text: str) -> str:
+        return f"token_id:{token}" if self.request.return_tokens_as_token_ids else text
 
     @abstractmethod
-    def _logprobs(self, tokens: list[int], entries: list[Logprobs], sent: Sent) -> Json: ...
+    def _writer(self, output: RequestOutput) -> ChoiceWriter: ...
 
-    def _news(self, prompt_index: int, streaming: bool) -> Iterator[Json]:
-        """What each of a prompt's choices has that the client has not."""
+    def _opening(self, output: RequestOutput) -> Json:
+        """More fields for the body, or for the first chunk."""
+        return {}
+
+    def _choices(self, prompt_index: int) -> Iterator[Json]:
         output = self._latest[prompt_index]
-        for choice in output.outputs:
-            index = prompt_index * self._params.n + choice.index
-            sent = self._sent.setdefault(index, Sent())
-            if sent.closed or not (choice.finish_reason or len(choice.text) > sent.characters):
+        for news in output.outputs:
+            if not (news.token_ids or news.finish_reason):
                 continue
-            news = {"index": index, **self._advance(choice, sent, streaming)}
-            if output.prompt_logprobs and not sent.opened:
-                news["prompt_logprobs"] = [
-                    entry and {token: asdict(logprob) for token, logprob in entry.items()}
-                    for entry in output.prompt_logprobs
-                ]
-            sent.opened, sent.closed = True, bool(choice.finish_reason)
-            yield news
+            index = prompt_index * self.params.n + news.index
+            if index not in self._writers:
+                self._writers[index] = self._writer(output)
+            if (writer := self._writers[index]) is None:
+                continue
+            if news.finish_reason:
+                self._writers[index] = None
+            self._completion_tokens += len(news.token_ids)
+            if fields := writer.write(news):
+                yield self._common_fields(index, news) | fields
 
-    def _advance(self, choice: CompletionOutput, sent: Sent, streaming: bool) -> Json:
-        news = self._text(choice.text[sent.characters :], sent, streaming)
-        tokens, entries = choice.token_ids[sent.tokens :], choice.logprobs
-        logprobs = None if entries is None else self._logprobs(tokens, entries[sent.tokens :], sent)
-        sent.characters, sent.tokens = len(choice.text), len(choice.token_ids)
-        reasons = {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
-        return news | {"logprobs": logprobs} | reasons
+    def _common_fields(self, index: int, news: CompletionOutput) -> Json:
+        fields: Json = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": news.finish_reason,
+            "stop_reason": news.stop_reason,
+        }
+        if self.request.return_token_ids:
+            fields["token_ids"] = news.token_ids
+        if any(version != "default" for version, _ in news.weight_versions):
+            fields["weight_versions"] = news.weight_versions
+        return fields
 
     def _usage(self) -> Json:
         outputs = self._latest.values()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
-        completion = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(o.num_cached_tokens for o in outputs)},
         }
 
 
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def _text(self, text: str, sent: Sent, streaming: bool) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, tokens: list[int], entries: list[Logprobs], sent: Sent) -> Json:
-        chosen = [entry[token] for token, entry in zip(tokens, entries, strict=True)]
-        offsets = []
-        for logprob in chosen:
-            offsets.append(sent.token_characters)
-            sent.token_characters += len(logprob.decoded_token)
-        return {
-            "tokens": [logprob.decoded_token for logprob in chosen],
-            "token_logprobs": [logprob.logprob for logprob in chosen],
-            "top_logprobs": [  # of tokens that read alike, the likeliest is written last
-                {each.decoded_token: each.logprob for each in reversed(_ranked(entry))}
-                for entry in entries
-            ],
-            "text_offset": offsets,
-        }
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _text(self, text: str, sent: Sent, streaming: bool) -> Json:
-        role = {} if sent.opened else {"role": "assistant"}
-        return {"delta" if streaming else "message": role | {"content": text}}
-
-    def _logprobs(self, tokens: list[int], entries: list[Logprobs], sent: Sent) -> Json:
-        content = [
-            _chat_token(entry[token])
-            | {"top_logprobs": list(map(_chat_token, _ranked(entry)[: self._params.logprobs]))}
-            for token, entry in zip(tokens, entries, strict=True)
-        ]
-        return {"content": content}
-
-
-def _ranked(entry: Logprobs) -> list[Logprob]:
-    return sorted(entry.values(), key=lambda logprob: logprob.rank)
-
-
-def _chat_token(logprob: Logprob) -> Json:
-    text = logprob.decoded_token
-    return {"token": text, "logprob": logprob.logprob, "bytes": list(text.encode())}
+def ranked(entry: Logprobs) -> list[tuple[int, Logprob]]:
+    return sorted(entry.items(), key=lambda item: item[1].rank)

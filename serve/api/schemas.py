@@ -1,38 +1,67 @@
 """The requests that the API accepts. Ranges are checked by `SamplingParams`."""
 
 from dataclasses import fields, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, StrictInt, model_validator
+from pydantic import Field, StrictInt
 
+from serve.api.chat_schemas import ChatMessage, Conversation, Schema, ToolChoice, tool_use
 from serve.errors import RequestError
-from serve.sampling_params import SamplingParams
-from serve.text.frontend import Prompt
+from serve.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from serve.text.turn import ToolUse
+
+# Fields of OpenAI's and vLLM's that we cannot honour, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "kv_transfer_params": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prompt_embeds": (),
+    "spaces_between_special_tokens": (False,),
+    "store": (False,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "web_search_options": (),
+    # Each of these is honoured by one of the two routes.
+    "add_special_tokens": (False,),
+    "echo": (False,),
+    "max_completion_tokens": (),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
+_SUCCESSORS = {"guided": "structured_outputs", "functions": "tools", "function": "tool_choice"}
 
 
-class _Schema(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-
-class StreamOptions(_Schema):
+class StreamOptions(Schema):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class GenerationRequest(_Schema, extra="allow"):
-    # Fields of OpenAI's that we cannot honour, with the values that ask for nothing.
-    _UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "suffix": ("",),
-        "echo": (False,),
-        "tools": ([],),
-        "functions": ([],),
-        "tool_choice": ("none", "auto"),
-        "response_format": ({"type": "text"},),
-    }
+class JsonSchema(Schema):
+    definition: dict[str, Any] = Field(alias="schema")
 
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class GenerationRequest(Schema, extra="allow"):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -54,6 +83,13 @@ class GenerationRequest(_Schema, extra="allow"):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
 
     @property
     def token_limit(self) -> int | None:
@@ -62,43 +98,85 @@ class GenerationRequest(_Schema, extra="allow"):
 
     def sampling_params(self, defaults: SamplingParams) -> SamplingParams:
         for name, value in (self.model_extra or {}).items():
-            if value not in self._UNSUPPORTED.get(name, (value,)):
-                raise RequestError(f"{name} is not supported.", name)
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+                successor = _SUCCESSORS.get(name.partition("_")[0])
+                advice = f" Use {successor}." if successor else ""
+                raise RequestError(f"{name} is not supported here.{advice}", name)
         stated = {option.name: getattr(self, option.name) for option in fields(SamplingParams)}
         given = {name: value for name, value in stated.items() if value not in (None, "")}
+        given["structured_outputs"] = self._structure()
         return replace(defaults, **given | self._own_params())
 
     def _own_params(self) -> dict[str, Any]:
-        return {}
+        raise NotImplementedError
+
+    def _structure(self) -> StructuredOutputsParams | None:
+        given = {k: v for k, v in (self.structured_outputs or {}).items() if v not in (None, False)}
+        if unknown := given.keys() - {option.name for option in fields(StructuredOutputsParams)}:
+            raise RequestError(
+                f"structured_outputs.{min(unknown):.80} is not supported.", "structured_outputs"
+            )
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return StructuredOutputsParams(**given) if given else None
+        if given:
+            raise RequestError(
+                "Give response_format or structured_outputs, not both.", "response_format"
+            )
+        if wanted.type == "json_object":
+            return StructuredOutputsParams(json_object=True)
+        if wanted.json_schema is None:
+            raise RequestError("response_format has no json_schema.", "response_format")
+        return StructuredOutputsParams(json=wanted.json_schema.definition)
 
 
 class CompletionRequest(GenerationRequest):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[str | list[int]]:
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         listed: list[Any] = [self.prompt] if single else list(self.prompt)
-        return [item if isinstance(item, str) else {"prompt_token_ids": item} for item in listed]
+        return listed
+
+    def _own_params(self) -> dict[str, Any]:
+        if not self.echo or self.logprobs is None:
+            return {}
+        return {"prompt_logprobs": max(self.logprobs, self.prompt_logprobs or 0)}
 
 
-class ChatMessage(_Schema, extra="allow"):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] = ""
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage]
+class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def tool_use(self) -> ToolUse:
+        return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         return {"max_tokens": self.token_limit, "logprobs": logprobs}
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] = Field(default_factory=list)
+    add_special_tokens: bool | None = None  # by default a prompt gets them, and a template has them
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Schema):
+    model: str | None = None
+    tokens: list[StrictInt]

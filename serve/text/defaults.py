@@ -13,11 +13,12 @@ logger = logging.getLogger(__name__)
 _FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def read_eos_token_ids(folder: Path) -> set[int]:
+def read_eos_token_ids(folder: Path, vocab_size: int) -> set[int]:
     for path in (folder / "generation_config.json", folder / "config.json"):
         stated = read_json(path).get("eos_token_id") if path.is_file() else None
         if stated is not None:
-            return set(stated) if isinstance(stated, list) else {stated}
+            listed = stated if isinstance(stated, list) else [stated]
+            return {token for token in listed if token in range(vocab_size)}
     return set()
 
 

@@ -1,6 +1,6 @@
 """Decodes tokens one at a time, into the same text as decoding them all at once."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import islice
 
 from serve.text.tokenizer import Tokenizer
@@ -16,9 +16,11 @@ class Detokenizer:
     several. The bytes of a character that is never completed are left out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Set[int] = frozenset()
+    ) -> None:
         self._decode = tokenizer.decode
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = skipped
         self._pending: list[int] = []  # tokens since the last whole character
         self._given = 0  # characters of theirs already returned
         self._set_context(self._prompt_tail(prompt))

@@ -1,5 +1,7 @@
 """Gathers the engine's updates for one prompt into its output."""
 
+from collections.abc import Set
+
 from serve.engine.requests import Request, TokenLogprobs, Update
 from serve.outputs import CompletionOutput, FinishReason, Logprob, Logprobs, RequestOutput
 from serve.text.detokenizer import Detokenizer
@@ -10,7 +12,7 @@ from serve.text.tokenizer import Tokenizer
 class Choice:
     """One of a prompt's n samples."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, skipped: Set[int]) -> None:
         params = request.params
         self.request = request
         self.finish_reason: FinishReason | None = None
@@ -18,11 +20,15 @@ class Choice:
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, params.skip_special_tokens)
+        self._weight_versions: list[tuple[str, int]] = []
+        self._given_characters = self._given_tokens = 0
+        self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
         self._text = StoppableText(params.stop or (), params.include_stop_str_in_output)
 
     def extend(self, update: Update) -> None:
-        params = self.request.params
+        params, versions = self.request.params, self._weight_versions
+        if update.token_ids and (not versions or versions[-1][0] != update.weight_version):
+            versions.append((update.weight_version, len(self._token_ids)))
         for index, token in enumerate(update.token_ids):
             self._token_ids.append(token)
             if update.logprobs:
@@ -38,28 +44,39 @@ class Choice:
                 return
         self.finish_reason = update.finish_reason
 
-    def output(self, index: int) -> CompletionOutput:
+    def output(self, index: int, only_new: bool) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
+        text = self._text.text if self.finish_reason else self._text.settled()
+        characters, tokens = self._given_characters, self._given_tokens
+        if only_new:
+            self._given_characters, self._given_tokens = len(text), len(self._token_ids)
         return CompletionOutput(
             index=index,
-            text=self._text.text if self.finish_reason else self._text.settled(),
-            token_ids=self._token_ids.copy(),
+            text=text[characters:],
+            token_ids=self._token_ids[tokens:],
             cumulative_logprob=self._cumulative_logprob if scored else None,
-            logprobs=self._logprobs.copy() if scored else None,
+            logprobs=self._logprobs[tokens:] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            weight_versions=self._weight_versions.copy(),
         )
 
 
 class Generation:
     def __init__(
-        self, request_id: str, prompt: str | None, requests: list[Request], tokenizer: Tokenizer
+        self,
+        request_id: str,
+        prompt: str | None,
+        requests: list[Request],
+        tokenizer: Tokenizer,
+        skipped: Set[int],
     ) -> None:
         self.request_id = request_id
         self.requests = requests
+        self.only_new = False  # whether an output leaves out the text and tokens of earlier ones
         self._prompt = prompt
         self._tokenizer = tokenizer
-        self._choices = {request.id: Choice(request, tokenizer) for request in requests}
+        self._choices = {request.id: Choice(request, tokenizer, skipped) for request in requests}
         self._prompt_logprobs: list[Logprobs | None] | None = None
         self._num_cached_tokens = 0
 
@@ -71,6 +88,13 @@ class Generation:
     @property
     def failed(self) -> bool:
         return any(choice.finish_reason == "error" for choice in self._choices.values())
+
+    @property
+    def failure(self) -> str:
+        """What to tell the client if it has failed."""
+        if self.requests[0].grammar:
+            return "The grammar grew too costly to follow, or allowed no token with a finite logit."
+        return "The model's logits for this request were not finite."
 
     def apply(self, update: Update) -> bool:
         """Return whether a stop string has ended the sequence, which the engine cannot know."""
@@ -90,18 +114,22 @@ class Generation:
 
     def output(self) -> RequestOutput:
         """Everything so far. Each text only ever grows at its end."""
+        finished, choices = not self.unfinished, list(self._choices.values())
+        awaits_scores = self.requests[0].score_prompt and self._prompt_logprobs is None
+        if self.only_new and awaits_scores and not finished:
+            choices = []  # a stream starts with the prompt's scores, which one sample brings
         return RequestOutput(
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self.requests[0].prompt,
             prompt_logprobs=self._prompt_logprobs,
-            outputs=[choice.output(i) for i, choice in enumerate(self._choices.values())],
-            finished=not self.unfinished,
+            outputs=[choice.output(i, self.only_new) for i, choice in enumerate(choices)],
+            finished=finished,
             num_cached_tokens=self._num_cached_tokens,
         )
 
     def _describe_prompt(self, scores: list[TokenLogprobs]) -> list[Logprobs | None]:
-        detokenizer = Detokenizer(self._tokenizer, [], skip_special=False)
+        detokenizer = Detokenizer(self._tokenizer, [])
         described: list[Logprobs | None] = [None]
         for previous, entry in zip(self.requests[0].prompt, scores, strict=False):
             detokenizer.push(previous)

@@ -1,13 +1,79 @@
 """Turns a request's grammar into a constraint on its tokens."""
 
+import json
+import threading
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from serve.engine.requests import Constraint, Request
 from serve.models.description import ModelDescription
+from serve.models.hub import read_json
+from serve.text.defaults import read_eos_token_ids
+from serve.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 
 class Grammars:
+    """The engine's side. The grammars that come here have passed `GrammarCompiler`."""
+
     def __init__(self, model: ModelDescription) -> None:
         self._model = model
+        self._lock = threading.Lock()
+        self._matcher = lru_cache(maxsize=32)(self._new_matcher)
 
     def constraint(self, request: Request) -> Constraint:
         """For a request that has a grammar. It may be slow, so keep it off the step loop."""
-        raise NotImplementedError
+        matcher = self._matcher(request.grammar).deep_copy()
+        return _Constraint(matcher, self._tokenizer.eos_tokens, request.stop_token_ids)
+
+    def _new_matcher(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        with self._lock:
+            tokenizer = self._tokenizer
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask is the slow one, and copies keep its tables
+        return matcher
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(*read_vocabulary(self._model))
+
+
+class _Constraint:
+    def __init__(self, matcher: "LLMatcher", its_ends: list[int], stops: frozenset[int]) -> None:
+        self._matcher, self._its_ends, self._stops = matcher, its_ends, stops
+        self._consumed = 0
+
+    def allowed(self, output: Sequence[int]) -> bytes:
+        matcher = self._matcher
+        matcher.consume_tokens(list(output[self._consumed :]))
+        self._consumed = len(output)
+        mask = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():  # its mask would end the text here, as if it were complete
+            return bytes(len(mask))
+        if matcher.is_accepting():  # the request's own stop tokens stand in for llguidance's
+            for token in self._its_ends:
+                mask[token // 8] &= ~(1 << token % 8)
+            for token in self._stops:
+                mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
+
+
+def read_vocabulary(model: ModelDescription) -> tuple[str, int, list[int] | None]:
+    """The arguments of llguidance's tokenizer: its definition, its size and its end tokens."""
+    folder = Path(model.folder)
+    # The file is preferred because importing transformers would hold up an engine for seconds.
+    file = folder / "tokenizer.json"
+    definition = read_json(file) if file.is_file() else Tokenizer(folder).definition()
+    definition |= {"padding": None, "truncation": None}
+    last_added = max((token["id"] for token in definition["added_tokens"]), default=0)
+    size = max(model.spec.vocab_size, len(definition["model"]["vocab"]), last_added + 1)
+    ends = read_eos_token_ids(folder, model.spec.vocab_size)
+    return json.dumps(definition), size, sorted(ends) or None

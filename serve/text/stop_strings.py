@@ -28,10 +28,13 @@ class StoppableText:
         """The text without any ending that may yet turn out to begin a stop string."""
         if self._include_stop:
             return self.text
-        return self.text[: min(map(self._partial_start, self._stops), default=None)]
+        starts = (partial_start(self.text, stop) for stop in self._stops)
+        return self.text[: min(starts, default=None)]
 
-    def _partial_start(self, stop: str) -> int:
-        start = self.text.find(stop[0], max(0, len(self.text) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(self.text[start:]):
-            start = self.text.find(stop[0], start + 1)
-        return len(self.text) if start < 0 else start
+
+def partial_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts: at the end, if none does."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

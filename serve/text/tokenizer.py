@@ -1,6 +1,10 @@
 """The model's tokenizer and chat template, through transformers."""
 
+import inspect
+import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +26,11 @@ class Tokenizer:
         self._tokenizer = _load(folder) if present else None
         self.eos_token_id: int | None = None
         self.special_ids: frozenset[int] = frozenset()
+        self.added_ids: Mapping[str, int] = {}  # tokens outside the ordinary vocabulary, by text
         if self._tokenizer is not None:
             self.eos_token_id = self._tokenizer.eos_token_id
             added = self._tokenizer.added_tokens_decoder
+            self.added_ids = {token.content: id_ for id_, token in added.items()}
             self.special_ids = frozenset(
                 [*self._tokenizer.all_special_ids, *(i for i in added if added[i].special)]
             )
@@ -38,22 +44,53 @@ class Tokenizer:
             return ""
         return self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        """The prompt for a conversation. It has its special tokens already, so add none."""
+    def entry(self, token: int) -> str:
+        """How the vocabulary spells a token. A model's vocabulary may run past the tokenizer's."""
+        return self._required().convert_ids_to_tokens(token) or ""
+
+    def partial_bytes(self, token: int) -> bytes:
+        """The bytes of a token that does not decode to whole characters."""
+        entry = self.entry(token)
+        if fallback := re.fullmatch(r"<0x(\w\w)>", entry):
+            return bytes.fromhex(fallback[1])
+        if all(character in self._byte_alphabet for character in entry):
+            return bytes(self._byte_alphabet[character] for character in entry)
+        return self.decode([token]).encode()
+
+    def definition(self) -> dict[str, Any]:
+        """What its `tokenizer.json` would hold."""
+        return json.loads(self._required().backend_tokenizer.to_str())
+
+    def chat_template(self, tools: Sequence[Any] | None) -> str:
         tokenizer = self._required()
-        if not tokenizer.chat_template:
-            raise RequestError("This model has no chat template. Send it a plain prompt instead.")
-        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise RequestError("messages must be one or more objects with a role.", "messages")
-        conversation = [{**m, "content": _text_of(m.get("content"))} for m in messages]
         try:
-            return tokenizer.apply_chat_template(
-                conversation, tokenize=False, add_generation_prompt=True
+            return tokenizer.get_chat_template(tools=tools)
+        except ValueError:
+            raise RequestError(
+                "This model has no chat template. Send it a plain prompt, or set chat_template."
+            ) from None
+
+    def apply_chat_template(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], **options: Any
+    ) -> str:
+        apply = self._required().apply_chat_template
+        # transformers takes both as keywords, so a variable could otherwise replace the template.
+        if variables and (
+            taken := variables.keys() & inspect.signature(apply).parameters.keys() - {"documents"}
+        ):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs"
             )
-        except (
-            Exception
-        ) as error:  # a template is the model's own program, and raises what it likes
+        try:
+            return apply(messages, tokenize=False, **options, **variables)
+        except Exception as error:  # a template is a program, and raises what it likes
             raise RequestError(f"The chat template refused: {error}", "messages") from None
+
+    @cached_property
+    def _byte_alphabet(self) -> dict[str, int]:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        return {character: byte for byte, character in bytes_to_unicode().items()}
 
     def _required(self) -> Any:
         if self._tokenizer is None:
@@ -75,16 +112,3 @@ def _load(folder: Path) -> Any:
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).split())
         raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
-
-
-def _text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    parts: Sequence[Any] = content if isinstance(content, Sequence) else [content]
-    for part in parts:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(f"Only text content is supported, not {kind!r}.", "messages")
-        texts.append(part["text"])
-    return "\n".join(texts)

@@ -9,7 +9,7 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve import LLM, SamplingParams
+from serve import LLM, SamplingParams, StructuredOutputsParams
 from serve.text.detokenizer import Detokenizer
 from serve.text.stop_strings import StoppableText
 from serve.text.tokenizer import Tokenizer
@@ -45,8 +45,13 @@ def tokenizer(request):
     return Tokenizer(request.getfixturevalue(request.param))
 
 
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny)
+
+
 def stream(tokenizer, prompt, output):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special=True)
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special_ids)
     return "".join(map(detokenizer.push, output))
 
 
@@ -57,6 +62,18 @@ def test_prompt_and_streamed_text_make_the_decoding_of_all_ids(tokenizer, parts)
     for cut in range(len(ids)):
         if "\ufffd" not in (prompt := tokenizer.decode(ids[:cut])):
             assert prompt + stream(tokenizer, ids[:cut], ids[cut:]) == tokenizer.decode(ids)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(ids=st.lists(st.integers(0, VOCAB_SIZE + 8)))
+def test_any_ids_stream_to_the_characters_of_their_decoding(byte_level, ids):
+    whole = byte_level.decode([id_ for id_ in ids if id_ not in byte_level.special_ids])
+    assert stream(byte_level, [], ids) == whole.rstrip("\ufffd")
+
+
+def test_the_bytes_of_partial_tokens_join_into_their_character(tokenizer):
+    ids = tokenizer.encode("🌶", add_special_tokens=False)[-4:]
+    assert b"".join(map(tokenizer.partial_bytes, ids)).decode() == "🌶"
 
 
 def test_output_cut_inside_a_character_ends_before_it(tokenizer):
@@ -89,6 +106,15 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(sentencepiece_folder, tmp_pa
     result = LLM(folder).generate(SAMPLE, params, use_tqdm=False)[0]
     assert result.prompt_token_ids == [oracle.bos_id(), *oracle.encode(SAMPLE)]
     assert result.outputs[0].text == " Hello Hello"
+
+
+def test_a_sentencepiece_model_follows_a_grammar_to_the_space(sentencepiece_folder):
+    choices = ["Hello there", " the 访问"]
+    params = SamplingParams(
+        n=12, seed=0, max_tokens=30, structured_outputs=StructuredOutputsParams(choice=choices)
+    )
+    [result] = LLM(sentencepiece_folder).generate("dog", params, use_tqdm=False)
+    assert {out.text for out in result.outputs} == set(choices)
 
 
 def feed(pieces, stops, include_stop=False):
