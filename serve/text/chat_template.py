@@ -71,6 +71,8 @@ def _read_template(text_or_path: str) -> str:
 def _adapt(message: Message, source: str) -> dict[str, Any]:
     """The message as this template expects it."""
     adapted = {key: value for key, value in message.items() if value not in (None, [])}
+    if "audio" in adapted:
+        raise RequestError("Only text content is supported, not 'audio'.", "messages")
     adapted["content"] = _text_of(message.get("content") or message.get("refusal"))
     if adapted["role"] == "developer" and "developer" not in source:
         adapted["role"] = "system"

@@ -2,7 +2,9 @@ import json
 import shutil
 
 import pytest
+import transformers
 
+from tests.checkpoints import VOCAB_SIZE, save_model
 from tests.server import running_server
 
 
@@ -14,3 +16,14 @@ def server(tiny, tmp_path_factory):
     with running_server(folder, "--kv-cache-memory-bytes", str(25 * 3072)) as server:
         yield server
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def tagged(tiny, tmp_path_factory):
+    """A tiny model with tokens for thoughts and calls, and more rows than it has tokens."""
+    folder = save_model(tmp_path_factory.mktemp("tagged"), vocab_size=VOCAB_SIZE + 40)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens(["<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,14 +1,19 @@
 """A real server, driven by the official client."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import httpx
 import openai
 import pytest
+import transformers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from serve import SamplingParams
-from tests.checkpoints import VOCAB_SIZE, random_prompt
+from serve.api.schemas import ChatRequest
+from tests.api.tools import TOOLS
+from tests.checkpoints import EOS, VOCAB_SIZE, load_oracle, oracle_logprobs, random_prompt
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
@@ -95,7 +100,145 @@ def test_a_request_beats_the_models_defaults_even_with_zero(server, llm):
 def test_usage_counts_cached_tokens(server):
     prompt = random_prompt(40, seed=77)["prompt_token_ids"]
     usages = [complete(server, prompt=prompt).usage for _ in range(2)]
-    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 32]
+    usages += [complete(server, prompt=prompt, extra_body={"cache_salt": s}).usage for s in "aba"]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 32, 0, 0, 32]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_every_token_as_transformers_does(server, tiny, max_tokens):
+    prompts, oracle = [[1, 5, 9], [1, 7], [4]], load_oracle(tiny)
+    fields = {"echo": True, "logprobs": 1, "logit_bias": {EOS: 100}}
+    reply = complete(server, prompt=prompts, max_tokens=max_tokens, **fields)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        tokens, scores = prompt + [EOS] * max_tokens, choice.logprobs
+        rows = oracle_logprobs(oracle, tokens)[:-1]
+        expected = [row[token].item() for row, token in zip(rows, tokens[1:], strict=True)]
+        assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+        assert scores.token_logprobs[1:] == pytest.approx(expected, abs=1e-2)
+        best = [max(top.values()) for top in scores.top_logprobs[1:]]
+        assert best == pytest.approx(rows.amax(dim=1).tolist(), abs=1e-2)
+        assert len(scores.tokens) == len(scores.text_offset) == len(tokens)
+        assert "prompt_logprobs" not in choice.to_dict()
+
+
+def test_echo_streams_the_prompt_first_with_offsets_into_the_text(server):
+    fields = {"prompt": "Hello 访 fox", "echo": True, "logprobs": 0, "n": 2, "seed": 3}
+    chunks = [chunk.choices[0] for chunk in complete(server, **fields, stream=True)]
+    for choice in complete(server, **fields).choices:
+        parts, scores = [part for part in chunks if part.index == choice.index], choice.logprobs
+        assert "".join(part.text for part in parts) == choice.text
+        assert [x for part in parts for x in part.logprobs.token_logprobs] == scores.token_logprobs
+        assert choice.text.startswith(fields["prompt"])
+        for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+            assert token in ("<s>", "</s>", "\ufffd") or choice.text.startswith(token, offset)
+
+
+def test_token_ids_and_prompt_logprobs_are_returned_on_request(server, llm):
+    extra = {"return_token_ids": True, "prompt_logprobs": 1}
+    params = SamplingParams(temperature=0, max_tokens=9, prompt_logprobs=1)
+    [result] = llm.chat(MESSAGES, params)
+    fields = {"temperature": 0, "max_tokens": 9, "extra_body": extra}
+    whole, chunks = chat(server, **fields), list(chat(server, **fields, stream=True))
+    assert whole.prompt_token_ids == chunks[0].prompt_token_ids == result.prompt_token_ids
+    streamed = [token for chunk in chunks for token in chunk.choices[0].token_ids]
+    assert whole.choices[0].token_ids == streamed == result.outputs[0].token_ids
+    last = result.prompt_token_ids[-1]
+    assert (
+        whole.prompt_logprobs[-1][str(last)]["logprob"] == result.prompt_logprobs[-1][last].logprob
+    )
+
+
+def test_the_bytes_of_chat_tokens_join_into_the_content(server):
+    extra = {"structured_outputs": {"choice": ["访问🌶"]}}
+    [choice] = chat(server, logprobs=True, extra_body=extra).choices
+    joined = b"".join(bytes(token.bytes) for token in choice.logprobs.content[:-1])
+    assert joined.decode() == choice.message.content == "访问🌶"
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(5, 5), (-1, 397)])
+def test_truncation_keeps_the_end_of_the_prompt(server, limit, kept):
+    prompt = random_prompt(600)["prompt_token_ids"]
+    extra = {"truncate_prompt_tokens": limit, "return_token_ids": True}
+    [choice] = complete(server, prompt=prompt, max_tokens=3, extra_body=extra).choices
+    assert choice.prompt_token_ids == prompt[-kept:]
+
+
+def test_usage_can_run_with_the_stream(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    extra = {"return_token_ids": True}
+    *chunks, last = complete(server, stream=True, stream_options=options, extra_body=extra)
+    counts = accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(counts)
+    assert last.usage == chunks[-1].usage
+
+
+def test_a_tiny_temperature_or_top_p_is_greedy(server):
+    cases = [{"temperature": 0}, {"temperature": 1e-40}, {"top_p": 1e-9}]
+    assert len({complete(server, **case).choices[0].text for case in cases}) == 1
+
+
+def test_null_is_absent_in_every_optional_field(server):
+    given = {
+        "messages": [MESSAGES[0] | {"name": None, "tool_calls": None}],
+        "seed": 4,
+        "max_tokens": 9,
+    }
+    nulls = dict.fromkeys([*CompletionCreateParamsBase.__annotations__, *ChatRequest.model_fields])
+    reply = httpx.post(f"{server.url}/v1/chat/completions", json=nulls | given).json()
+    assert reply["choices"] == chat(server, seed=4, max_tokens=9).to_dict()["choices"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"store": True},
+        {"modalities": ["audio"]},
+        {"functions": [{"name": "f"}]},
+        {"guided_json": {}},
+        {"echo": True},
+        {"reasoning_effort": "high"},
+        {"documents": [{"text": "a"}]},
+        {"top_logprobs": 21, "logprobs": True},
+        {"priority": 2**63},
+        {"truncate_prompt_tokens": 0},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+        {"structured_outputs": {"structural_tag": "a"}},
+        {"chat_template_kwargs": {"chat_template": "a"}},
+        {"continue_final_message": True, "add_generation_prompt": True},
+        {"tool_choice": "auto", "tools": TOOLS},  # this model's template knows no tools
+        {"tool_choice": "required"},
+        {"tool_choice": {"type": "function", "function": {"name": "other"}}, "tools": TOOLS},
+        {"tools": TOOLS * 2},
+        {"tools": [{"type": "custom", "custom": {"name": "a"}}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
+        {"messages": [{"role": "assistant", "audio": {"id": "a"}}]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, fields):
+    response = httpx.post(f"{server.url}/v1/chat/completions", json={"messages": MESSAGES} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))
+
+
+def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
+    def post(route, **body):
+        return httpx.post(f"{server.url}/{route}", json=body).json()
+
+    oracle, text = transformers.AutoTokenizer.from_pretrained(tiny), "Hello 🌶"
+    ids = oracle.encode(text)
+    assert post("tokenize", prompt=text, return_token_strs=True) == {
+        "count": len(ids),
+        "max_model_len": 512,
+        "tokens": ids,
+        "token_strs": oracle.convert_ids_to_tokens(ids),
+    }
+    assert post("tokenize", prompt=text, add_special_tokens=False)["tokens"] == ids[1:]
+    chat_ids = oracle.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert post("tokenize", messages=MESSAGES)["tokens"] == chat_ids
+    assert post("detokenize", tokens=ids) == {"prompt": oracle.decode(ids)}
+    assert post("detokenize", tokens=[-1])["error"]["param"] == "tokens"
+    assert post("tokenize")["error"]["param"] == "prompt"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -30,7 +30,7 @@ TREE = record(kids={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItem
 SCHEMAS = [
     record(name=TEXT, age=INTEGER | {"minimum": 0, "maximum": 120}),
     record(a=record(b=record(c={"type": "boolean"})), d={"type": "null"}),
-    record(**{"访问 \"🌶\"": TEXT | {"maxLength": 3}}),
+    record(**{'访问 "🌶"': TEXT | {"maxLength": 3}}),
     record(kind={"const": None}, tag={"enum": ["x", 1, [2], {"y": 3}]}),
     {"type": "object", "properties": {"a": TEXT, "b": INTEGER}, "additionalProperties": False},
     {"type": "object", "additionalProperties": INTEGER},

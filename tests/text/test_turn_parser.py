@@ -73,7 +73,9 @@ def test_each_format_gives_its_calls_whole_or_a_character_at_a_time(form, text, 
     ids=range(6),
 )
 def test_what_is_not_a_call_stays_content_to_the_letter(form, text):
-    assert parse(Turn(TOOLS, form), [text]) == parse(Turn(TOOLS, form), list(text)) == ("", text, [])
+    assert (
+        parse(Turn(TOOLS, form), [text]) == parse(Turn(TOOLS, form), list(text)) == ("", text, [])
+    )
 
 
 def test_a_thought_is_apart_from_the_content_and_hides_its_calls():

@@ -1,0 +1,119 @@
+"""Tool calls and structured output from a real server, through the official client's helpers."""
+
+import asyncio
+import json
+from typing import Literal
+
+import httpx
+import openai
+import pydantic
+import pytest
+
+from tests.api.tools import TOOLS
+from tests.server import running_server
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "\n{% endfor %}assistant:{% if enable_thinking %}<think>{% endif %}"
+)
+THINK, END_THINK = 331, 332
+# A random model would otherwise think for as long as it may.
+BRIEF = {"seed": 0, "max_tokens": 300, "logit_bias": {THINK: -100, END_THINK: 3}}
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    age: int = pydantic.Field(ge=0, le=30)
+
+
+class Home(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=5)
+    pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
+
+
+@pytest.fixture(scope="module")
+def server(tagged):
+    with running_server(tagged, "--chat-template", TEMPLATE) as server:
+        yield server
+        assert "Traceback" not in server.log.read_text()
+
+
+def ask(server, **fields):
+    return {"model": server.model, "messages": MESSAGES} | BRIEF | fields
+
+
+def test_parse_gives_a_pydantic_model_after_a_thought(server):
+    request = ask(server, response_format=Home, reasoning_effort="high")
+    message = server.client.chat.completions.parse(**request).choices[0].message
+    assert message.parsed == Home.model_validate_json(message.content)
+    assert message.reasoning == message.reasoning_content != ""
+
+
+def test_the_async_client_parses_whole_and_streamed_alike(server):
+    async def both():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+            request = ask(server, response_format=Home, n=3)
+            async with client.chat.completions.stream(**request) as stream:
+                return await asyncio.gather(
+                    client.chat.completions.parse(**request), stream.get_final_completion()
+                )
+
+    whole, streamed = ([c.message.parsed for c in reply.choices] for reply in asyncio.run(both()))
+    assert whole == streamed
+    assert all(isinstance(home, Home) for home in whole)
+
+
+def test_a_streamed_tool_call_goes_round(server):
+    tools = [openai.pydantic_function_tool(Pet), openai.pydantic_function_tool(Home)]
+    named = {"type": "function", "function": {"name": "Pet"}}
+    with server.client.chat.completions.stream(**ask(server, tools=tools, tool_choice=named)) as s:
+        pieces = [e for e in s if e.type == "tool_calls.function.arguments.delta"]
+        [choice] = s.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert isinstance(call.function.parsed_arguments, Pet)
+    assert len(pieces) > 2
+
+    messages = [
+        *MESSAGES,
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": "Fed"},
+    ]
+    request = ask(server, messages=messages, tools=tools, max_tokens=4, stream=True)
+    first, *_ = server.client.chat.completions.create(
+        **request, extra_body={"return_token_ids": True}
+    )
+    prompt = httpx.post(f"{server.url}/detokenize", json={"tokens": first.prompt_token_ids})
+    written = json.dumps({"name": "Pet", "arguments": json.loads(call.function.arguments)})
+    assert f"<tool_call>{written}</tool_call>tool{call.id}: Fed" in prompt.json()["prompt"]
+
+
+def test_required_calls_may_be_several(server):
+    request = ask(server, tools=TOOLS, tool_choice="required", n=8)
+    for parallel in (True, False):
+        reply = server.client.chat.completions.create(**request, parallel_tool_calls=parallel)
+        counts = {len(choice.message.tool_calls) for choice in reply.choices}
+        assert min(counts) >= 1
+        assert (max(counts) > 1) == parallel
+
+
+def test_logprobs_under_a_grammar_are_strict_json(server):
+    body = {"prompt": "a", "logprobs": 5, "top_k": 1, "structured_outputs": {"regex": "b{4}"}}
+    response = httpx.post(f"{server.url}/v1/completions", json=body)
+    [choice] = json.loads(response.text, parse_constant=pytest.fail)["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"][-1]) == ("bbbb", "</s>")
+
+
+def test_a_bad_grammar_is_a_400_and_a_neighbours_stream_goes_on(server):
+    create = server.client.completions.create
+    fields = {"model": server.model, "prompt": "a", "seed": 1, "max_tokens": 400}
+    fields["extra_body"] = {"structured_outputs": {"regex": "[a-z]{300}"}}
+    neighbour = create(**fields, stream=True)
+    text = next(neighbour).choices[0].text
+    for bad in ({"json": {"type": "nope"}}, {"json": {"$ref": "#/gone"}}, {"regex": "("}):
+        with pytest.raises(openai.BadRequestError, match="cannot be used"):
+            create(**fields | {"extra_body": {"structured_outputs": bad}}, stream=True)
+    assert text + "".join(c.choices[0].text for c in neighbour) == create(**fields).choices[0].text
