@@ -31,7 +31,7 @@ class _TextWriter:
         reply = self._reply
         if not (news.text or news.finish_reason or reply.shows_tokens):
             return None
-        fields = {"text": ""} if self._opened else self._open()
+        fields: Json = {"text": ""} if self._opened else self._open()
         fields["text"] += news.text
         if news.logprobs is not None:
             widths = [len(self._detokenizer.push(token)) for token in news.token_ids]

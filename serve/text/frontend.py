@@ -129,7 +129,7 @@ class Frontend:
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens
         output = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        return max(1, min(self.max_length, self.capacity.tokens) - output)
+        return max(1, min(self.max_length, self.capacity.longest_sequence) - output)
 
     def _grammar(
         self, params: SamplingParams, turn: Turn | None, tags: Mapping[str, int]
@@ -171,10 +171,10 @@ class Frontend:
                 "max_tokens",
             )
         if params.max_tokens is None:
-            max_tokens = min(room, max(least, self.capacity.tokens - prompt_length))
+            max_tokens = min(room, max(least, self.capacity.longest_sequence - prompt_length))
         else:
             max_tokens = min(room, params.max_tokens)
-        if prompt_length + max_tokens > self.capacity.tokens:
+        if prompt_length + max_tokens > self.capacity.longest_sequence:
             raise RequestError(
                 f"The request needs {prompt_length + max_tokens:,} tokens ({prompt_length:,} of "
                 f"them its prompt) but the KV cache holds {self.capacity.tokens:,}. Shorten it, "
