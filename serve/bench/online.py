@@ -40,7 +40,9 @@ async def apply_load(
     target: Target, workload: Workload, rate: float, concurrency: int | None
 ) -> tuple[list[Exchange], float]:
     """Every request that was sent, and the seconds that they took together."""
-    key = os.environ.get("OPENAI_API_KEY")
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):  # httpx's own error would print it
+        raise StartupError("OPENAI_API_KEY has a character that a header cannot hold.")
     # A client for each user: httpx searches its whole pool for each request, which would show.
     connect = partial(
         httpx.AsyncClient,
