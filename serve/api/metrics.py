@@ -129,6 +129,15 @@ class Metrics:
             "Requests refused with 429.",
             [({"reason": "max_num_queued_reqs"}, self._admission.rejections)],
         )
+        yield self._family(
+            "lockstep:expert_tokens_total",
+            "Tokens routed to an expert, counted while expert load is balanced.",
+            [
+                ({"layer": str(layer), "expert": str(expert)}, count)
+                for layer, counts in enumerate(stats.expert_tokens)
+                for expert, count in enumerate(counts)
+            ],
+        )
         cache = {"block_size": str(capacity.block_size), "num_gpu_blocks": str(stats.blocks)}
         yield self._family("vllm:cache_config_info", "The KV cache's size.", [(cache, 1)])
 

@@ -81,7 +81,7 @@ class _Server(uvicorn.Server):
         """Closing the engine gives each client an error. Cancelling its task would give none."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._hurry.wait(), self._drain_seconds)
-        self._service.close()
+        await asyncio.to_thread(self._service.close)
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

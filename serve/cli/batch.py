@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import logging
 import reprlib
+import signal
+import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -102,6 +104,8 @@ def _answer(config: Config, names: Sequence[str], ledger: Ledger, results: Resul
         progress = Progress(ledger.total, ledger.answered)
         try:
             asyncio.run(run_batch(service, completions, ledger.unanswered(), record, at_once))
+        except asyncio.CancelledError:
+            sys.exit(128 + signal.SIGTERM)
         finally:
             progress.close()
             logger.info(progress.summary())

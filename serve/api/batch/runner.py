@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
 
@@ -25,7 +26,12 @@ async def run_batch(
     record: Callable[[Entry, int, Json], None],
     at_once: int,
 ) -> None:
-    """`record` gets each entry with its status and body, in the order in which they finish."""
+    """`record` gets each entry with its status and body, in the order in which they finish.
+
+    SIGTERM cancels it as Ctrl-C does, so that the caller can close the service.
+    """
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
 
     async def work() -> None:
         for entry in entries:
