@@ -45,7 +45,7 @@ def through_python(llm: LLM, prompts: Prompts, fields: dict) -> int:
 
 
 def through_http(port: int, prompts: Prompts, fields: dict) -> int:
-    """Bare sockets that parse nothing but the usage, since this client shares the server's cores."""
+    """Bare sockets that parse nothing but the usage, since they share the server's cores."""
     fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
     replies = [bytearray() for _ in prompts]
     with selectors.DefaultSelector() as selector, ExitStack() as connections:
@@ -54,7 +54,8 @@ def through_http(port: int, prompts: Prompts, fields: dict) -> int:
             connection = connections.enter_context(socket.create_connection(("127.0.0.1", port)))
             connection.sendall(
                 "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-                f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+                f"{body}".encode()
             )
             selector.register(connection, selectors.EVENT_READ, reply)
         while selector.get_map():
