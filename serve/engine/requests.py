@@ -26,6 +26,10 @@ class Request:
     grammar: str | None = None  # what its `Constraint` is compiled from
     output: list[int] = field(default_factory=list)  # from an engine that has since died
 
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_tokens
+
 
 class Constraint(Protocol):
     def allowed(self, output: Sequence[int]) -> bytes:
