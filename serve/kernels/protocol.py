@@ -100,6 +100,7 @@ class Collectives(Protocol):
 
 
 class Kernels(Protocol):
+    name: str  # back ends of one name give the same bits
     device: torch.device
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:

@@ -21,6 +21,7 @@ class Quantized:
     codes: Tensor  # [outputs, inputs], int8: -127 to 127 at 8 bits, -8 to 7 at 4
     scales: Tensor  # [outputs, ceil(inputs / GROUP_SIZE)], float16
     bits: int
+    dtype: torch.dtype = torch.float32  # of the weight that it stands for
 
     def dequantize(self) -> Tensor:
         """The weight in float32, which holds it exactly."""
@@ -42,7 +43,7 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
         groups = functional.pad(weight[rows].float(), (0, padding)).unflatten(1, (-1, GROUP_SIZE))
         rounded, scales[rows] = _to_8_bits(groups) if bits == 8 else _to_4_bits(groups)
         codes[rows] = rounded.flatten(1)[:, :inputs]
-    return Quantized(codes, scales, bits)
+    return Quantized(codes, scales, bits, weight.dtype)
 
 
 def _to_8_bits(groups: Tensor) -> tuple[Tensor, Tensor]:

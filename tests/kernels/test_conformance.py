@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm
+from serve.kernels.quantization import GROUP_SIZE, Quantized, quantize
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -55,6 +56,61 @@ def test_embedding_reads_rows_of_a_packed_weight(kernels, dtype):
     packed = kernels.pack_linear(table, None)
     assert torch.equal(kernels.embed(ids + 100, packed, 100, 12.0), table[ids].float() * 12)
     assert not kernels.embed(ints([0, 99, 431]), packed, 100, 12.0).any()
+
+
+def rounds_exactly(rows, inputs):
+    """Activations that lose nothing at 8 bits, with groups of very different sizes."""
+    codes = torch.randint(-127, 128, [rows, -(-inputs // GROUP_SIZE), GROUP_SIZE])
+    codes[..., 0] = 127
+    steps = 2.0 ** torch.randint(-12, -5, [*codes.shape[:2], 1])
+    return (codes * steps).flatten(1)[:, :inputs].contiguous()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated"),
+    [(1, 5, False), (67, 107, True), (150, 64, False), (20, 2101, True)],
+)
+def test_quantized_linear_is_right_and_the_same_for_any_number_of_rows(
+    kernels, bits, outputs, inputs, gated
+):
+    w = quantize(weight(outputs * (1 + gated), inputs), bits)
+    x = torch.cat([rounds_exactly(20, inputs), torch.randn(20, inputs) / 2])
+    bias = torch.randn(len(w.codes))
+    packed = kernels.pack_linear(w, bias, gated)
+    expected = functional.linear(x.double(), w.dequantize().double(), bias.double())
+    if gated:
+        expected = functional.silu(expected[:, :outputs]) * expected[:, outputs:]
+
+    whole = kernels.linear(x, packed)
+    close(whole[:20], expected[:20], 1e-4)
+    close(whole[20:], expected[20:], 3e-2)
+    for rows in (1, 2, 3, 4, 5, 6, 13):
+        assert torch.equal(kernels.linear(x[19 : 19 + rows], packed), whole[19 : 19 + rows])
+
+
+@pytest.mark.parametrize(("bits", "lowest", "highest"), [(8, -127, 127), (4, -8, 7)])
+def test_the_extreme_codes_do_not_overflow(kernels, bits, lowest, highest):
+    signs = torch.tensor([[1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1], [-1] * 4]).repeat(1, 16)
+    codes = torch.where(signs > 0, highest, lowest).to(torch.int8)
+    packed = kernels.pack_linear(Quantized(codes, torch.ones(4, 2).half(), bits), None)
+    close(kernels.linear(signs, packed), signs @ codes.float().T)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_rounding_activations_keeps_zeros_and_does_not_hide_what_is_not_finite(kernels, bits):
+    x = torch.randn(4, 70)
+    x[0], x[1, 3], x[2, 69] = 0, torch.nan, torch.inf
+    out = kernels.linear(x, kernels.pack_linear(quantize(weight(9, 70), bits), None))
+    assert not out[0].any()
+    assert out.isfinite().sum(dim=1).tolist() == [9, 0, 0, 9]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_embedding_reads_rows_of_a_quantized_weight(kernels, bits):
+    table, ids = quantize(weight(75, 72), bits), ints([0, 74, 17, 17, 47])
+    rows = kernels.embed(ids + 100, kernels.pack_linear(table, None), 100, 12.0)
+    assert torch.equal(rows, table.dequantize()[ids] * 12)
 
 
 @pytest.mark.parametrize("width", [7, 72, 1030])
@@ -157,13 +213,15 @@ class AttentionCase:
         (4, 2, 24, 256, torch.float32, None, None, 0.5),
         (3, 1, 16, 16, torch.float32, 20, None, 1, 4),
         (2, 1, 16, 7, torch.float32, 5, None, 1, 270),
+        (3, 1, 64, 16, torch.int8, None, None, 1),
+        (2, 2, 22, 7, torch.int8, 40, "head", 1, 4),
     ],
     ids=str,
 )
 def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, case):
     case = AttentionCase(*case)
     whole = case.run(kernels, itertools.repeat(1000))
-    tolerance = 2e-5 if case.cache_shape.dtype == torch.float32 else 5e-3
+    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.int8: 5e-2}[case.cache_shape.dtype]
     for sequence, out in enumerate(whole):
         close(out, case.expected(sequence), tolerance)
     chunked = case.run(kernels, itertools.cycle([1, 30, 1, 2, 7, 1, 211, 1, 1, 1, 1, 1]))
@@ -182,7 +240,7 @@ def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(ker
     assert all(map(torch.equal, spoilt, case.run(kernels, itertools.repeat(1000))))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
 def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dtype):
     case = AttentionCase(2, 2, 16, 16, dtype, None, None, 1)
 
@@ -198,8 +256,9 @@ def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dt
     assert all(map(torch.equal, case.run(kernels, itertools.cycle([40, 260]), move), whole))
 
 
-def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels):
-    case = AttentionCase(2, 1, 16, 16, torch.float16, None, None, 1)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels, dtype):
+    case = AttentionCase(2, 1, 16, 16, dtype, None, None, 1)
     clean = case.run(kernels, itertools.repeat(1000))
     case.qkv[2][20] = torch.nan
     spoilt = case.run(kernels, itertools.repeat(1000))
@@ -247,6 +306,22 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
         for own, placement in [([5, 0], [1, -1, -1, -1, -1, 0]), ([1, 2, 3], [-1, 0, 1, 2, -1, -1])]
     ]
     close(sum(halves), whole)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_experts_are_right_and_the_same_for_any_number_of_rows(kernels, bits):
+    gate_ups = [quantize(weight(2 * 43, 72), bits) for _ in range(3)]
+    downs = [quantize(weight(72, 43), bits) for _ in range(3)]
+    x, logits, placement = torch.randn(20, 72), torch.randn(20, 3), ints(range(3))
+
+    def mix(rows, weights):
+        return kernels.experts(x[:rows], weights, kernels.route(logits[:rows], 2, True), placement)
+
+    packed = kernels.pack_experts(gate_ups, downs)
+    dense = kernels.pack_experts(*([w.dequantize() for w in ws] for ws in (gate_ups, downs)))
+    whole = mix(20, packed)
+    close(whole, mix(20, dense), 3e-2)
+    assert torch.equal(mix(1, packed), whole[:1])
 
 
 def test_a_captured_tally_counts_each_replay(kernels):

@@ -11,22 +11,43 @@ import torch
 
 from serve import LLM
 from serve.errors import StartupError
-from serve.kernels.cpu import CpuKernels
-from serve.kernels.protocol import Batch, CacheShape
+from serve.kernels.cpu import CpuKernels, instruction_sets
+from serve.kernels.protocol import Batch, CacheShape, Routing
+from serve.kernels.quantization import Quantized, quantize
 
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def test_any_number_of_threads_gives_the_same_bits():
-    weight, x = torch.randn(700, 2500).bfloat16(), torch.randn(70, 2500)
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_any_number_of_threads_gives_the_same_bits(bits):
+    weight, x = torch.randn(700, 2500).bfloat16(), torch.randn(270, 2500)
+    weight = weight if bits == 16 else quantize(weight, bits)
     results = []
     for threads in (1, 2, 3, 7):
         kernels = CpuKernels(threads)
         packed = kernels.pack_linear(weight, None)
-        results.append(torch.cat([kernels.linear(x[:rows], packed) for rows in (1, 5, 70)]))
+        results.append(torch.cat([kernels.linear(x[:rows], packed) for rows in (1, 2, 5, 270)]))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (600, 300)])
+def test_threads_that_share_a_long_context_give_the_same_bits_as_one(isa, window, sinks):
+    qkv, table = torch.randn(1200, 5 * 16), torch.randperm(75).int()[None]
+
+    def last(count):
+        positions = torch.arange(1200 - count, 1200).int()
+        return Batch(positions, positions, positions * 0, positions * 0, ints(0, count), table)
+
+    results = []
+    for threads, count in [(1, 1), (2, 1), (3, 4), (2, 100)]:
+        kernels = CpuKernels(threads, isa)
+        cache = kernels.new_cache(CacheShape(75, 16, 1, 16, torch.float16))
+        queries = kernels.rope_and_store(qkv.clone(), None, torch.ones(1, 2), cache, last(1200))
+        results.append(kernels.attention(queries[-count:], cache, last(count), 1, window, sinks))
+    assert all(torch.equal(result[-1], results[0][0]) for result in results)
 
 
 def test_idle_threads_sleep():
@@ -95,6 +116,30 @@ def test_wrong_shapes_types_and_indices_raise():
         batch = Batch(ints(0), ints(position), ints(0), ints(slot), ints(0, 1), ints([block]))
         with pytest.raises(IndexError):
             kernels.attention(torch.randn(1, 16), cache, batch, 1.0, None)
+
+
+def test_malformed_quantized_weights_raise():
+    kernels, codes, scales = CpuKernels(1), torch.ones(4, 40).char(), torch.ones(4, 2).half()
+    for weight, error, message in [
+        (Quantized(codes, scales[:, :1], 8), ValueError, "wrong shape"),
+        (Quantized(codes * 8, scales, 4), ValueError, "does not fit 4 bits"),
+        (Quantized(codes, scales.bfloat16(), 8), TypeError, "float16 scales"),
+        (Quantized(codes, scales, 3), ValueError, "int3"),
+        (codes, ValueError, "need scales"),
+        (torch.ones(4, 40).double(), ValueError, "float64"),
+    ]:
+        with pytest.raises(error, match=message):
+            kernels.pack_linear(weight, None)
+
+
+def test_a_replay_checks_its_indices_again():
+    kernels, routing, counts = CpuKernels(1), Routing(ints([1]), torch.ones(1, 1)), ints(0, 0)
+    replay = kernels.capture(lambda: kernels.tally(routing, counts))
+    replay()
+    routing.experts[0] = 2
+    with pytest.raises(IndexError, match="no such expert"):
+        replay()
+    assert counts.tolist() == [0, 1]
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):

@@ -23,7 +23,9 @@ from serve.kernels.protocol import (
     QKNorm,
     Routing,
     TopLogprobs,
+    Weight,
 )
+from serve.kernels.quantization import Quantized
 
 _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 
@@ -33,15 +35,22 @@ class CpuKernels:
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self._extension = load_extension(instruction_set)
+        self.name = f"cpu-{self._extension.__name__.rpartition('_')[2]}"
         self._runtime = self._extension.Runtime(threads)
         self._empty = BufferPool().empty
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
-        raw = weight.contiguous().view(torch.uint8).numpy()
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
+        if isinstance(weight, Quantized):
+            if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
+                raise TypeError("a quantized weight has int8 codes and float16 scales")
+            raw, scales = _bytes(weight.codes), _bytes(weight.scales)
+            form = self._format(f"int{weight.bits}")
+        else:
+            raw, scales, form = _bytes(weight), None, self._format(weight.dtype)
         offsets = None if bias is None else bias.float().numpy()
-        return self._runtime.pack(raw, self._format(weight.dtype), offsets, gated)
+        return self._runtime.pack(raw, form, scales, offsets, gated)
 
-    def pack_experts(self, gate_ups: Iterable[Tensor], downs: Iterable[Tensor]) -> Experts:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         return self._extension.Experts(
             [self.pack_linear(weight, None, gated=True) for weight in gate_ups],
             [self.pack_linear(weight, None) for weight in downs],
@@ -51,7 +60,7 @@ class CpuKernels:
         return torch.float32
 
     def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
-        return torch.float16, torch.float32
+        return torch.float16, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> LayerCache:
         return self._extension.KVCache(
@@ -169,8 +178,11 @@ class CpuKernels:
 
         return replay
 
-    def _format(self, dtype: torch.dtype) -> object:
-        return self._extension.Format[str(dtype).removeprefix("torch.")]
+    def _format(self, dtype: torch.dtype | str) -> object:
+        name = str(dtype).removeprefix("torch.")
+        if name not in self._extension.Format.__members__:
+            raise ValueError(f"The C++ kernels have no {name} format.")
+        return self._extension.Format[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +198,10 @@ class _SharedMemory:
         out = self.empty(x.shape[0], sum(widths))
         self.runtime.all_gather(self.exchange, x.numpy(), list(widths), out)
         return from_numpy(out)
+
+
+def _bytes(matrix: Tensor) -> NDArray[np.uint8]:
+    return matrix.contiguous().view(torch.uint8).numpy()
 
 
 def _places(batch: Batch) -> list[NDArray[np.int32]]:

@@ -55,6 +55,7 @@ class _Cache:
 
 
 class ReferenceKernels:
+    name = "reference"
     device = torch.device("cpu")
 
     sample = staticmethod(sampling.sample)

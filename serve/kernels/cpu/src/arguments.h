@@ -18,6 +18,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 
 using Input = Array<const float, 2>;
 using Output = Array<float, 2>;
+using Bytes = Array<const uint8_t, 2>;
 using Floats = Array<const float, 1>;
 using Indices = Array<const int32_t, 1>;
 using IndexRows = Array<const int32_t, 2>;

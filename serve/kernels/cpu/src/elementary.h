@@ -65,11 +65,30 @@ inline void narrow(float value, Half& out) {
 #endif
 }
 
+// Rounds `x` to integers that fill the code's range, and returns their scale. If any of `x` is not
+// finite, neither is the scale. Both loops work on the floats' bits, and so they vectorise.
+template <class Code>
+float round_to_codes(const float* __restrict x, int count, Code* __restrict codes, int stride = 1) {
+  constexpr float kLimit = std::numeric_limits<Code>::max();
+  constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
+  int32_t greatest = 0;
+  for (int i = 0; i < count; i++)
+    greatest = std::max(greatest, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
+  const float peak = std::bit_cast<float>(greatest), factor = kLimit / std::max(peak, 1e-30f);
+  for (int i = 0; i < count; i++)
+    codes[i * stride] = Code(std::bit_cast<int32_t>(x[i] * factor + kRounder));
+  return peak * (1 / kLimit);
+}
+
 inline float widen(float value) { return value; }
 inline float widen(BFloat value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 inline float widen(Half value) {
+#if defined(__F16C__)
+  return _cvtsh_ss(uint16_t(value));
+#else
   const Half lanes[kLanes] = {value};
   return load(lanes)[0];
+#endif
 }
 
 }  // namespace LOCKSTEP_ISA

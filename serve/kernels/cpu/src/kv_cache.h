@@ -9,12 +9,17 @@
 namespace LOCKSTEP_ISA {
 
 // A head's page of a block is its keys as [head_size, block_size] and then its values as
-// [block_size, head_size], so both of attention's products load whole vectors. Pages are ordered
-// [head, block], which makes a sequence that has consecutive blocks one stream.
+// [block_size, head_size], so both of attention's products load whole vectors. In int8 the keys'
+// scales and the values' scales follow. Pages are ordered [head, block], which makes a sequence
+// that has consecutive blocks one stream.
 class KVCache {
  public:
   const Format format;
   const int blocks, block_size, heads, head_size;
+  const size_t half_page = size_t(block_size) * head_size;  // in elements
+  const size_t page_bytes = format == Format::kInt8
+                                ? scales_offset() + 2 * block_size * sizeof(float)
+                                : 2 * half_page * (format == Format::kFloat16 ? 2 : 4);
 
   KVCache(Format format, int blocks, int block_size, int heads, int head_size)
       : format(format),
@@ -24,44 +29,58 @@ class KVCache {
         head_size(head_size),
         // Small pages, or the first token would make megabytes resident for every head. The
         // vector at the end allows a whole load from the last values.
-        memory_(
-            map_memory(size_t(heads) * blocks * page_size() * element_bytes(format) + sizeof(Vec),
-                       PageSize::kSmall)) {}
+        memory_(map_memory(size_t(heads) * blocks * page_bytes + sizeof(Vec), PageSize::kSmall)) {}
 
-  size_t page_size() const { return size_t(2) * block_size * head_size; }
+  std::byte* page(int head, int block) const {
+    return memory_.get() + (size_t(head) * blocks + block) * page_bytes;
+  }
 
   template <class T>
   T* keys(int head, int block) const {
-    return reinterpret_cast<T*>(memory_.get()) + (size_t(head) * blocks + block) * page_size();
+    return reinterpret_cast<T*>(page(head, block));
   }
 
   template <class T>
   T* values(int head, int block) const {
-    return keys<T>(head, block) + page_size() / 2;
+    return keys<T>(head, block) + half_page;
+  }
+
+  float* scales(int head, int block) const {  // [2, block_size]
+    return reinterpret_cast<float*>(page(head, block) + scales_offset());
   }
 
   // Calls `body` with a value of the element type.
   template <class Body>
   void with_element(Body&& body) const {
+    if (format == Format::kInt8) return body(int8_t{});
     format == Format::kFloat16 ? body(Half{}) : body(float{});
   }
 
   // `key` and `value` are [heads, head_size]. Stored values are finite, because earlier tokens
   // multiply them by zero, and other sequences may share those tokens.
-  void write(int block, int offset, const float* key, const float* value) const {
+  void write(int block, int offset, const float* key, float* value) const {
+    for (int i = 0; i < heads * head_size; i++) value[i] = std::isfinite(value[i]) ? value[i] : 0;
     with_element([&]<class T>(T) {
       for (int head = 0; head < heads; head++, key += head_size, value += head_size) {
         T* key_column = keys<T>(head, block) + offset;
         T* value_row = values<T>(head, block) + offset * head_size;
-        for (int d = 0; d < head_size; d++) {
-          narrow(key[d], key_column[d * block_size]);
-          narrow(std::isfinite(value[d]) ? value[d] : 0, value_row[d]);
+        if constexpr (std::is_same_v<T, int8_t>) {
+          float* scale = scales(head, block) + offset;
+          scale[0] = round_to_codes(key, head_size, key_column, block_size);
+          scale[block_size] = round_to_codes(value, head_size, value_row);
+        } else {
+          for (int d = 0; d < head_size; d++) {
+            narrow(key[d], key_column[d * block_size]);
+            narrow(value[d], value_row[d]);
+          }
         }
       }
     });
   }
 
  private:
+  size_t scales_offset() const { return round_up(2 * half_page, sizeof(float)); }
+
   Memory memory_;
 };
 

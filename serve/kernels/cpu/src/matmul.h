@@ -1,8 +1,7 @@
 // Products of float32 activations with packed weights.
 //
-// Every output is one chain of multiply-adds over its inputs, first to last. Tiles, bands and
-// threads only choose which outputs are computed together, so a row's result never depends on
-// the rows around it.
+// A type of run fixes the order of an output's sum. Tiles, bands and threads only choose which
+// outputs are computed together, so a row's result never depends on the rows around it.
 #pragma once
 
 #include <unistd.h>
@@ -13,13 +12,6 @@
 
 namespace LOCKSTEP_ISA {
 
-constexpr int kTileRows = kSumRegisters / 2;
-constexpr int kMaxStreams = 4;  // panels read side by side, when a tile has registers to spare
-constexpr int kSlab = 2048;     // inputs taken at a time, so that wide rows still fit the cache
-constexpr int kSlabPanels = 8;  // panels that share one trip through a slab
-
-constexpr int streams_for(int rows) { return std::min(kMaxStreams, kTileRows / rows); }
-
 // out = x[rows] times the matrix. `rows` may be null, for all of x in order.
 struct Product {
   const Matrix* matrix;
@@ -28,65 +20,11 @@ struct Product {
   Rows<float> out;
 };
 
-template <class T>
-struct Tile {
-  const float* x;     // [runs, rows, kRun]
-  const T* weights;   // [panels, depth, kPanelWidth]
-  size_t panel_size;  // in elements
-  int runs;
-  float* sums;        // [panels, rows, kPanelWidth]
-  bool resume;        // start from `sums` instead of zero
-  const char* ahead;  // weights that will be wanted soon
-  size_t ahead_step;  // bytes of them to prefetch for each input
-};
-
-template <class T, int Height, int Panels>
-[[gnu::noinline]] void multiply_tile(const Tile<T>& tile) {
-  // Narrower vectors have no instruction slots to spare for prefetching, and need it less.
-  constexpr bool kComputeBound = kLanes == 16 && Height > kTileRows / 2;
-  Vec sums[Panels][Height][2];
-#pragma GCC unroll 24
-  for (int i = 0; i < Panels * Height * 2; i++)
-    sums[i / 2 / Height][i / 2 % Height][i % 2] =
-        tile.resume ? load(tile.sums + i * kLanes) : Vec{};
-
-  const float* x = tile.x;
-  const T* weights = tile.weights;
-  const char* ahead = tile.ahead;
-  for (int run = 0; run < tile.runs; run++, x += (Height - 1) * kRun) {
-    const float* next_run = x + Height * kRun;
-#pragma GCC unroll 2
-    for (int k = 0; k < kRun; k++, x++, weights += kPanelWidth, ahead += tile.ahead_step) {
-      if constexpr (kComputeBound) {
-        prefetch_near(next_run + k * Height);
-        prefetch_near(weights + 8 * kPanelWidth);
-      }
-#pragma GCC unroll 4
-      for (int p = 0; p < Panels; p++) {
-        for (size_t line = 0; line < kPanelWidth * sizeof(T); line += kCacheLine)
-          prefetch_far(ahead + p * tile.panel_size * sizeof(T) + line);
-        Vec first, second;
-        load_panel_row(weights + p * tile.panel_size, first, second);
-#pragma GCC unroll 12
-        for (int r = 0; r < Height; r++) {
-          Vec input = splat(x[r * kRun]);
-          sums[p][r][0] = fma(input, first, sums[p][r][0]);
-          sums[p][r][1] = fma(input, second, sums[p][r][1]);
-        }
-      }
-    }
-  }
-
-#pragma GCC unroll 24
-  for (int i = 0; i < Panels * Height * 2; i++)
-    store(tile.sums + i * kLanes, sums[i / 2 / Height][i / 2 % Height][i % 2]);
-}
-
 // Some rows of one product: few enough that they stay in L2 while the weights stream past.
 struct Band {
   const Product* product;
   int first_row, rows;
-  size_t packed_offset;        // of its rows, in the workspace
+  size_t packed_offset;        // of its rows, in floats from the start of the workspace
   int first_tile, first_task;  // counted over all bands
   int tasks;
 
@@ -106,18 +44,26 @@ class Multiplier {
     sums_ = packed_ + packed_floats;
     pool_.run(tiles, [&](int tile, int) {
       const Band& band = band_at(tile, &Band::first_tile);
-      pack_tile(band, tile - band.first_tile);
+      with_run(band.matrix().format,
+               [&]<class Run>() { pack_tile<Run>(band, tile - band.first_tile); });
     });
     pool_.run(tasks, [&](int task, int thread) {
       const Band& band = band_at(task, &Band::first_task);
-      with_format(band.matrix().format, [&]<class T>(T) {
-        multiply_panels<T>(band, task - band.first_task, sums_ + thread * kThreadSums);
+      float* sums = sums_ + thread * kThreadSums;
+      with_run(band.matrix().format, [&]<class Run>() {
+        if (band.tiles() == 1)
+          stream_panels<Run>(band, task - band.first_task, sums);
+        else
+          sweep_panels<Run>(band, task - band.first_task, sums);
       });
     });
   }
 
  private:
-  static constexpr int kMaxBandRows = 256;
+  static constexpr int kMinBandRows = 48, kMaxBandRows = 256;
+  static constexpr int kSlab = 64;  // runs taken at a time, so that wide rows still fit the cache
+  static constexpr int kSlabPanels = 8;  // panels that share one trip through a slab
+  static constexpr int kLead = 2048;     // bytes between a stream's prefetch and its load
   static constexpr size_t kThreadSums = kMaxBandRows * kSlabPanels * kPanelWidth;
 
   struct Totals {
@@ -138,14 +84,17 @@ class Multiplier {
     for (const Product& product : products) {
       const Matrix& matrix = *product.matrix;
       const int rows = product.out.count;
-      int fitting = band_bytes_ / (std::min(matrix.depth, kSlab) * int(sizeof(float)));
-      int count = ceil_div(rows, std::clamp(fitting, 4 * kTileRows, kMaxBandRows));
+      const size_t run_bytes =
+          with_run(matrix.format, []<class Run>() { return sizeof(typename Run::Inputs); });
+      const int fitting = band_bytes_ / (std::min(matrix.runs, kSlab) * int(run_bytes));
+      const int count = ceil_div(rows, std::clamp(fitting, kMinBandRows, kMaxBandRows));
       for (int i = 0; i < count; i++) {
         int first = int64_t(rows) * i / count, height = int64_t(rows) * (i + 1) / count - first;
         Band& band =
             bands_.emplace_back(Band{&product, first, height, totals.packed_floats, totals.tiles,
                                      totals.tasks, task_count(matrix, height)});
-        totals.packed_floats += size_t(height) * matrix.depth;
+        totals.packed_floats +=
+            round_up(run_bytes * height * matrix.runs, kCacheLine) / sizeof(float);
         totals.tiles += band.tiles();
         totals.tasks += band.tasks;
       }
@@ -153,9 +102,14 @@ class Multiplier {
     return totals;
   }
 
+  // The panels are divided into a lot for each thread, and every lot into as many tasks.
+  int lots(const Matrix& matrix) const { return std::min(matrix.panels, pool_.size()); }
+
   int task_count(const Matrix& matrix, int rows) const {
-    int panels = rows <= kTileRows ? streams_for(rows) : matrix.depth > kSlab ? kSlabPanels : 1;
-    return std::min(matrix.panels, round_up(ceil_div(matrix.panels, panels), pool_.size()));
+    const int panels = rows <= kTileRows     ? streams_for(rows)
+                       : matrix.runs > kSlab ? kSlabPanels
+                                             : 1;
+    return lots(matrix) * ceil_div(ceil_div(matrix.panels, lots(matrix)), panels);
   }
 
   const Band& band_at(int index, int Band::* first) const {
@@ -163,84 +117,89 @@ class Multiplier {
     return *std::prev(std::partition_point(bands_.begin(), bands_.end(), begun));
   }
 
+  template <class Run>
+  auto* packed_tile(const Band& band, int first_row) const {  // [runs, the tile's rows]
+    return reinterpret_cast<typename Run::Inputs*>(packed_ + band.packed_offset) +
+           size_t(first_row) * band.matrix().runs;
+  }
+
   // Interleaves a tile's rows run by run, so that the inner loop needs one pointer for them all.
+  template <class Run>
   void pack_tile(const Band& band, int tile) const {
     const Product& product = *band.product;
     const int start = band.tile_start(tile), height = band.tile_start(tile + 1) - start;
-    const int depth = band.matrix().depth;
-    float* packed = packed_ + band.packed_offset + size_t(start) * depth;
+    const int whole = product.x.width / kRun, rest = product.x.width % kRun;
     for (int r = 0; r < height; r++) {
-      int row = band.first_row + start + r;
+      const int row = band.first_row + start + r;
       const float* x = product.x[product.rows ? product.rows[row] : row];
-      for (int k = 0; k < depth; k += kLanes)
-        store(packed + (k / kRun * height + r) * kRun + k % kRun,
-              load_some(x + k, product.x.width - k));
+      auto* packed = packed_tile<Run>(band, start) + r;
+      for (int run = 0; run < whole; run++, x += kRun, packed += height) packed->write(x);
+      if (rest) {
+        float padded[kRun] = {};
+        std::copy_n(x, rest, padded);
+        packed->write(padded);
+      }
     }
   }
 
-  template <class T>
-  void multiply_panels(const Band& band, int task, float* sums) const {
+  // Few rows: memory is the limit. A task takes panels from all over its lot, and the next task
+  // takes those that follow them, so a thread reads a few long streams.
+  template <class Run>
+  void stream_panels(const Band& band, int task, float* sums) const {
+    const Matrix& matrix = band.matrix();
+    const int stride = band.tasks / lots(matrix), lot = task / stride;
+    const int first = matrix.panels * lot / lots(matrix) + task % stride;
+    const int count = ceil_div(matrix.panels * (lot + 1) / lots(matrix) - first, stride);
+    if (count == 0) return;
+    const Tile<Run> tile{.x = packed_tile<Run>(band, 0),
+                         .weights = matrix.panel<Run>(first),
+                         .runs = matrix.runs,
+                         .panels = count,
+                         .panel_stride = size_t(stride) * matrix.runs,
+                         .sums = sums,
+                         .ahead = reinterpret_cast<const char*>(matrix.panel<Run>(first)) + kLead,
+                         .ahead_step = sizeof(Run)};
+    with_constant<kTileRows>(band.rows, [&](auto rows) { Run::template multiply<rows>(tile); });
+    for (int p = 0; p < count; p++)
+      finish(band, first + p * stride, 0, band.rows, sums + p * band.rows * kPanelWidth);
+  }
+
+  // Many rows: arithmetic is the limit, and a task takes consecutive panels a slab at a time.
+  template <class Run>
+  void sweep_panels(const Band& band, int task, float* sums) const {
     const Matrix& matrix = band.matrix();
     const int first = int64_t(matrix.panels) * task / band.tasks;
     const int count = int64_t(matrix.panels) * (task + 1) / band.tasks - first;
-    if (band.tiles() == 1) return stream_panels<T>(band, first, count, sums);
-    for (int start = 0; start < matrix.depth; start += kSlab) {
+    for (int start = 0; start < matrix.runs; start += kSlab) {
       for (int p = 0; p < count; p++) {
-        bool wraps = p + 1 == count && start + kSlab < matrix.depth;
-        const T* next = wraps ? matrix.panel<T>(first) + size_t(start + kSlab) * kPanelWidth
-                              : matrix.panel<T>(first + p + 1) +
-                                    size_t(p + 1 < count ? start : 0) * kPanelWidth;
+        const bool wraps = p + 1 == count && start + kSlab < matrix.runs;
+        const Run* next = wraps ? matrix.panel<Run>(first) + start + kSlab
+                                : matrix.panel<Run>(first + p + 1) + (p + 1 < count ? start : 0);
         sweep_slab(band, first + p, start, next, sums + p * band.rows * kPanelWidth);
       }
     }
   }
 
-  // Few rows: memory is the limit, and several streams at once draw more from it than one.
-  template <class T>
-  void stream_panels(const Band& band, int first, int count, float* sums) const {
-    constexpr int kLead = 2048;  // bytes between the prefetch and the load
+  // Every tile passes over one slab of one panel, and prefetches its share of the next.
+  template <class Run>
+  void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums) const {
     const Matrix& matrix = band.matrix();
-    const Tile<T> tile{.x = packed_ + band.packed_offset,
-                       .weights = matrix.panel<T>(first),
-                       .panel_size = size_t(matrix.depth) * kPanelWidth,
-                       .runs = matrix.depth / kRun,
-                       .sums = sums,
-                       .resume = false,
-                       .ahead = reinterpret_cast<const char*>(matrix.panel<T>(first)) + kLead,
-                       .ahead_step = kPanelWidth * sizeof(T)};
-    with_constant<kTileRows>(band.rows, [&](auto height) {
-      constexpr int kHeight = height;
-      with_constant<streams_for(kHeight)>(
-          count, [&](auto panels) { multiply_tile<T, kHeight, panels>(tile); });
-    });
-    for (int p = 0; p < count; p++)
-      finish(band, first + p, 0, band.rows, sums + p * band.rows * kPanelWidth);
-  }
-
-  // Many rows: every tile passes over one slab of one panel, and prefetches its share of the next.
-  template <class T>
-  void sweep_slab(const Band& band, int panel, int start, const T* next, float* sums) const {
-    const Matrix& matrix = band.matrix();
-    const int length = std::min(kSlab, matrix.depth - start);
-    const size_t ahead_step = ceil_div(kPanelWidth * sizeof(T), band.tiles());
-    for (int t = 0; t < band.tiles(); t++) {
-      const int row = band.tile_start(t), height = band.tile_start(t + 1) - row;
-      const Tile<T> tile{
-          .x = packed_ + band.packed_offset + size_t(row) * matrix.depth + start * height,
-          .weights = matrix.panel<T>(panel) + size_t(start) * kPanelWidth,
-          .panel_size = 0,
-          .runs = length / kRun,
-          .sums = sums + (matrix.depth > kSlab ? row * kPanelWidth : 0),
-          .resume = start > 0,
-          .ahead = reinterpret_cast<const char*>(next) + t * length * ahead_step,
-          .ahead_step = ahead_step};
-      for (int r = 0; r < height; r++) {
-        const float* out =
-            band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs;
-        for (int c = 0; c < matrix.panel_outputs; c += kLanes) prefetch_far(out + c);
-      }
-      with_constant<kTileRows>(height, [&](auto rows) { multiply_tile<T, rows, 1>(tile); });
-      if (start + length == matrix.depth) finish(band, panel, row, height, tile.sums);
+    const int length = std::min(kSlab, matrix.runs - start), tiles = band.tiles();
+    const size_t ahead_step = ceil_div(sizeof(Run), tiles);
+    for (int t = 0, row = 0, height; t < tiles; t++, row += height) {
+      height = band.tile_start(t + 1) - row;
+      const Tile<Run> tile{.x = packed_tile<Run>(band, row) + start * height,
+                           .weights = matrix.panel<Run>(panel) + start,
+                           .runs = length,
+                           .sums = sums + (matrix.runs > kSlab ? row * kPanelWidth : 0),
+                           .resume = start > 0,
+                           .ahead = reinterpret_cast<const char*>(next) + t * length * ahead_step,
+                           .ahead_step = ahead_step};
+      for (int r = 0; r < height; r++)
+        prefetch_far(band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs,
+                     kPanelWidth * sizeof(float));
+      with_constant<kTileRows>(height, [&](auto rows) { Run::template multiply<rows>(tile); });
+      if (start + length == matrix.runs) finish(band, panel, row, height, tile.sums);
     }
   }
 
@@ -249,14 +208,16 @@ class Multiplier {
     const Matrix& matrix = band.matrix();
     const float* bias = matrix.bias(panel);
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
-    for (int r = 0; r < height; r++, sums += kPanelWidth) {
+    const bool gated = matrix.gated;
+    const int stride = band.product->out.width;
+    float* out = band.product->out[band.first_row + row] + column;
+    for (int r = 0; r < height; r++, sums += kPanelWidth, out += stride) {
       Vec first = load(sums), second = load(sums + kLanes);
       if (bias) {
         first += load(bias);
         second += load(bias + kLanes);
       }
-      float* out = band.product->out[band.first_row + row + r] + column;
-      if (matrix.gated) {
+      if (gated) {
         store_some(out, first * sigmoid(first) * second, left);
       } else {
         store_some(out, first, left);

@@ -1,77 +1,62 @@
-// A weight matrix, kept at the checkpoint's precision in the order that products read it.
+// A weight matrix, kept in the order that products read it.
 #pragma once
 
 #include <vector>
 
-#include "elementary.h"
+#include "float_run.h"
+#include "integer_run.h"
 #include "thread_pool.h"
 
 namespace LOCKSTEP_ISA {
 
-enum class Format { kFloat32, kFloat16, kBFloat16 };
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 
-// Calls `body` with a value of the format's element type.
+// Calls `body<Run>()` with the format's type of run.
 template <class Body>
-auto with_format(Format format, Body&& body) {
-  if (format == Format::kBFloat16) return body(BFloat{});
-  if (format == Format::kFloat16) return body(Half{});
-  return body(float{});
+auto with_run(Format format, Body&& body) {
+  if (format == Format::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
+  if (format == Format::kFloat16) return body.template operator()<FloatRun<Half>>();
+  if (format == Format::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
+  if (format == Format::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
+  return body.template operator()<FloatRun<float>>();
 }
 
-inline size_t element_bytes(Format format) {
-  return with_format(format, [](auto element) { return sizeof element; });
-}
+// What a matrix is packed from. If gated, it has all the gate rows and then all the up rows.
+struct Source {
+  Format format;
+  const void* elements;  // [rows, inputs]
+  int rows, inputs;
+  const Half* scales;  // [rows, runs], or null for a float format
+  const float* bias;   // [rows], or null
+  bool gated;
+};
 
-// A panel is two vectors of output columns for every input. In a gated matrix the first vector
-// holds gate columns and the second their up columns, so the activation needs no pass of its own.
-constexpr int kPanelWidth = 2 * kLanes;
-constexpr int kRun = 16;  // inputs are padded with zeros to whole runs
-
-// Where a column lies in its panel. bfloat16 pairs the two vectors within 32-bit words, so that
-// one load, a shift and a mask widen both.
-template <class T>
-constexpr int place(int column) {
-  return std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
-}
-
-template <class T>
-void load_panel_row(const T* from, Vec& first, Vec& second) {
-  if constexpr (std::is_same_v<T, BFloat>) {
-    Bits pairs;
-    std::memcpy(&pairs, from, sizeof pairs);
-    first = Vec(pairs << 16);
-    second = Vec(pairs & 0xffff0000);
-  } else {
-    first = load(from);
-    second = load(from + kLanes);
-  }
-}
-
+// In a gated matrix a panel's first vector holds gate columns and its second their up columns,
+// so the activation needs no pass of its own.
 class Matrix {
  public:
   const Format format;
   const bool gated;
   const int inputs, outputs;
-  const int depth = round_up(inputs, kRun);
+  const int runs = ceil_div(inputs, kRun);
   const int panel_outputs = gated ? kLanes : kPanelWidth;
   const int panels = ceil_div(outputs, panel_outputs);
 
-  // `source` is [rows, inputs]; if gated, all gate rows and then all up rows. `bias` may be null.
-  template <class T>
-  Matrix(Rows<const T> source, const float* bias, Format format, bool gated, Arena& arena,
-         ThreadPool& pool)
-      : format(format),
-        gated(gated),
-        inputs(source.width),
-        outputs(gated ? source.count / 2 : source.count),
-        memory_(arena.allocate(size_t(panels) * depth * kPanelWidth * sizeof(T))),
-        bias_(bias ? size_t(panels) * kPanelWidth : 0) {
-    pool.run(panels, [&](int index, int) { pack_panel(source, bias, index); });
+  Matrix(const Source& source, Arena& arena, ThreadPool& pool)
+      : format(source.format),
+        gated(source.gated),
+        inputs(source.inputs),
+        outputs(gated ? source.rows / 2 : source.rows),
+        bias_(source.bias ? size_t(panels) * kPanelWidth : 0) {
+    with_run(format, [&]<class Run>() {
+      memory_ = arena.allocate(size_t(panels) * runs * sizeof(Run));
+      pool.run(panels, [&](int index, int) { pack_panel<Run>(source, index); });
+    });
   }
 
-  template <class T>
-  T* panel(int index) const {  // [depth, kPanelWidth]
-    return reinterpret_cast<T*>(memory_.get()) + size_t(index) * depth * kPanelWidth;
+  template <class Run>
+  Run* panel(int index) const {  // [runs]
+    return reinterpret_cast<Run*>(memory_.get()) + size_t(index) * runs;
   }
 
   const float* bias(int panel) const {
@@ -80,26 +65,28 @@ class Matrix {
 
   // One row of the source, which lets a tied embedding share the output head's memory.
   void read_row(int row, float scale, float* out) const {
-    with_format(format, [&]<class T>(T) {
-      const T* column = panel<T>(row / kPanelWidth) + place<T>(row % kPanelWidth);
-      for (int k = 0; k < inputs; k++) out[k] = widen(column[size_t(k) * kPanelWidth]) * scale;
+    with_run(format, [&]<class Run>() {
+      const Run* from = panel<Run>(row / kPanelWidth);
+      for (int k = 0; k < inputs; k++)
+        out[k] = from[k / kRun].read(row % kPanelWidth, k % kRun) * scale;
     });
   }
 
  private:
-  template <class T>
-  void pack_panel(Rows<const T> source, const float* bias, int index) {
-    constexpr int kStretch = 256;  // inputs transposed at a time, to stay in L1
-    for (int start = 0; start < inputs; start += kStretch) {
+  template <class Run>
+  void pack_panel(const Source& source, int index) {
+    constexpr int kStretch = 8;  // runs transposed at a time, to stay in L1
+    const auto* elements = static_cast<const typename Run::Element*>(source.elements);
+    for (int start = 0; start < runs; start += kStretch) {
       for (int column = 0; column < kPanelWidth; column++) {
-        int output = index * panel_outputs + column % panel_outputs;
+        const int output = index * panel_outputs + column % panel_outputs;
         if (output >= outputs) continue;
-        int row = output + column / panel_outputs * outputs;
-        if (bias) bias_[size_t(index) * kPanelWidth + column] = bias[row];
-        const T* from = source[row];
-        T* to = panel<T>(index) + place<T>(column);
-        for (int k = start, end = std::min(inputs, start + kStretch); k < end; k++)
-          to[size_t(k) * kPanelWidth] = from[k];
+        const size_t row = output + column / panel_outputs * outputs;
+        if (source.bias) bias_[size_t(index) * kPanelWidth + column] = source.bias[row];
+        for (int run = start; run < std::min(runs, start + kStretch); run++)
+          panel<Run>(index)[run].write(column, elements + row * inputs + run * kRun,
+                                       std::min(kRun, inputs - run * kRun),
+                                       source.scales ? source.scales[row * runs + run] : Half{});
       }
     }
   }

@@ -10,7 +10,6 @@
 
 namespace LOCKSTEP_ISA {
 
-constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 using Memory = std::shared_ptr<std::byte>;

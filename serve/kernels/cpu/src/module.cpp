@@ -27,19 +27,30 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-// NumPy has no bfloat16, so weights arrive as rows of bytes.
-std::shared_ptr<Matrix> pack(Runtime& runtime, Array<const uint8_t, 2> bytes, Format format,
-                             std::optional<Floats> bias, bool gated) {
-  const auto raw = rows_of(bytes);
-  require(
-      raw.count && raw.width && raw.width % element_bytes(format) == 0 && !(gated && raw.count % 2),
-      "the weight has the wrong shape");
-  const float* offsets = bias ? span_of(*bias, raw.count).data() : nullptr;
-  return with_format(format, [&]<class T>(T) {
-    Rows<const T> source{reinterpret_cast<const T*>(raw.data), raw.count,
-                         raw.width / int(sizeof(T))};
-    return std::make_shared<Matrix>(source, offsets, format, gated, runtime.arena, runtime.pool);
-  });
+// NumPy has no bfloat16, so weights and their scales arrive as rows of bytes.
+std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, Format format,
+                             std::optional<Bytes> scales, std::optional<Floats> bias, bool gated) {
+  const auto raw = rows_of(weight);
+  const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
+  require(raw.count && raw.width && raw.width % size == 0 && !(gated && raw.count % 2),
+          "the weight has the wrong shape");
+  require(scales.has_value() == (size == 1), "integer weights, and no others, need scales");
+  if (format == Format::kInt4) {
+    uint8_t biased = 0;
+    for (uint8_t code : std::span(weight.data(), weight.size())) biased |= uint8_t(code + 8);
+    require(biased < 16, "a code does not fit 4 bits");
+  }
+  const int inputs = raw.width / size, scale_bytes = ceil_div(inputs, kRun) * sizeof(Half);
+  const Source source{.format = format,
+                      .elements = raw.data,
+                      .rows = raw.count,
+                      .inputs = inputs,
+                      .scales = scales ? reinterpret_cast<const Half*>(
+                                             rows_of(*scales, raw.count, scale_bytes).data)
+                                       : nullptr,
+                      .bias = bias ? span_of(*bias, raw.count).data() : nullptr,
+                      .gated = gated};
+  return std::make_shared<Matrix>(source, runtime.arena, runtime.pool);
 }
 
 void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
@@ -54,7 +65,8 @@ void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
 
 void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads,
                 int head_size) {
-  require(format != Format::kBFloat16, "the cache holds float16 or float32");
+  require(format != Format::kBFloat16 && format != Format::kInt4,
+          "the cache holds float16, float32 or int8");
   require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
           "the cache has an impossible shape");
   new (self) KVCache(format, blocks, block_size, heads, head_size);
@@ -62,8 +74,7 @@ void make_cache(KVCache* self, Format format, int blocks, int block_size, int he
 
 auto cache_pages(const KVCache& cache) {
   return nb::ndarray<nb::numpy, uint8_t, nb::ndim<3>>(
-      cache.keys<uint8_t>(0, 0),
-      {size_t(cache.heads), size_t(cache.blocks), cache.page_size() * element_bytes(cache.format)});
+      cache.page(0, 0), {size_t(cache.heads), size_t(cache.blocks), cache.page_bytes});
 }
 
 void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id, float scale,
@@ -153,7 +164,7 @@ void attention(Runtime& runtime, Input input, const KVCache& cache, Indices posi
       queries, &cache, batch, scale, window, sinks, rows_of(result, queries.count, queries.width)};
   runtime.launch([=, &runtime] {
     check_batch(call.batch, *call.cache);
-    attend(call, runtime.pool, runtime.attention_workspace);
+    runtime.attention.run(call);
   });
 }
 
@@ -275,7 +286,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBFloat16);
+      .value("bfloat16", Format::kBFloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
   nb::class_<Matrix>(m, "Matrix")
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);

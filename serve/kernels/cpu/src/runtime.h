@@ -27,7 +27,7 @@ class Runtime {
   Arena arena;
   Multiplier multiplier{pool};
   ExpertMixer mixer{pool, multiplier};
-  Workspace attention_workspace;
+  Attention attention{pool};
 
   explicit Runtime(int threads) : pool(threads) {}
 

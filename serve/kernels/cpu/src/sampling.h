@@ -26,12 +26,21 @@ inline Bits scramble(Bits x) {
   return x ^ x >> 16;
 }
 
-// Exponentially distributed. Small values decide the race, so they keep their full precision.
-inline Vec noise(const Draw& draw, Ints tokens) {
+// Strictly between 0 and 1.
+inline Vec uniform(const Draw& draw, Ints tokens) {
   Bits hash = scramble(scramble(Bits(tokens) ^ draw.keys[0]) + draw.keys[1]);
-  Vec u =
-      min((__builtin_convertvector(Ints(hash >> 1), Vec) + 0.5f) * 0x1p-31f, splat(0x1.fffffep-1f));
-  return u < 0.25f ? log_ratio(u / (2.0f - u)) : -log(1.0f - u);
+  return min((__builtin_convertvector(Ints(hash >> 1), Vec) + 0.5f) * 0x1p-31f,
+             splat(0x1.fffffep-1f));
+}
+
+// -log(1 - u), which is above u. Small values decide the race, so they keep their full precision.
+inline Vec noise(Vec u) { return u < 0.25f ? log_ratio(u / (2.0f - u)) : -log(1.0f - u); }
+
+// Above exp(x) by 1% to 8% for x from -80 to 0, in three instructions: a float's bits, read as a
+// number, join the powers of two with straight lines.
+inline Vec exp_bound(Vec x) {
+  const Vec bits = fma(max(x, splat(-80.0f)), splat(0x1p23f / kLn2), splat(0x1p23f * 127.02f));
+  return Vec(__builtin_convertvector(bits, Ints));
 }
 
 class Logits {
@@ -104,8 +113,11 @@ class Logits {
   static float just_below(float x) { return std::nextafter(x, -kInfinity); }
 
   template <class Visit>
-  void each(const Visit& visit) const {
-    for (int i = 0; i < size(); i += kLanes) visit(i, load_some(&row_[i], size() - i, -kInfinity));
+  [[gnu::flatten]] void each(const Visit& visit) const {
+    const float* row = row_.data();
+    const int whole = size() / kLanes * kLanes;
+    for (int i = 0; i < whole; i += kLanes) visit(i, load(row + i));
+    if (whole < size()) visit(whole, load_some(row + whole, size() - whole, -kInfinity));
   }
 
   int first_peak() const {
@@ -132,8 +144,11 @@ class Logits {
     int winner = 0;
     each([&](int first, Vec logits) {
       if (!any_greater(logits, splat(floor))) return;
+      // All but a few tokens lose even with their weight overstated and their noise understated.
+      const Vec u = uniform(draw, lane_numbers() + first);
+      if (!any_greater(exp_bound((logits - peak_) * sharpness), u * best)) return;
       Vec weights = weights_above(logits, floor, sharpness);
-      Vec speeds = weights >= draw.min_p ? weights / noise(draw, lane_numbers() + first) : Vec{};
+      Vec speeds = weights >= draw.min_p ? weights / noise(u) : Vec{};
       if (!any_greater(speeds, splat(best))) return;
       for (int i = 0; i < kLanes; i++) {
         if (speeds[i] > best) {

@@ -35,6 +35,7 @@ constexpr int kSumRegisters = 12;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
@@ -60,11 +61,14 @@ void with_constant(int n, Body&& body) {
 
 inline Vec splat(float value) { return value - Vec{}; }
 
-inline Vec load(const float* from) {
-  Vec v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+template <class T>
+T load_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
 }
+
+inline Vec load(const float* from) { return load_as<Vec>(from); }
 
 inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
@@ -81,35 +85,90 @@ inline void store_some(float* to, Vec v, int count) {
   for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
+constexpr size_t kCacheLine = 64;
+
 // Into L2, for what is in main memory; and into L1, for what is in L2.
-inline void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
+[[gnu::always_inline]] inline void prefetch_far(const void* address, size_t bytes = 1) {
+#pragma GCC unroll 32
+  for (size_t line = 0; line < bytes; line += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(address) + line, 0, 2);
+}
 inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+// Keeps the compiler from regrouping a long integer sum, which makes it spill every term.
+template <class V>
+V in_order(V sum) {
+#if defined(__x86_64__)
+  asm("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sum));
+#endif
+  return sum;
+}
+
+// dot_shorts and dot_bytes multiply element by element and add neighbours: 16-bit elements into 32
+// bits, and bytes (below 128 in `a`, signed in `b`) into 16 bits.
+
 #if defined(__AVX512F__)
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline Vec load(const Half* from) {
-  // The unmasked form sets off a false warning in GCC 12's own header.
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
-}
 inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+// The unmasked conversions set off a false warning in GCC 12's own header.
+inline Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from)); }
+inline Ints load_ints(const int8_t* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from)));
+}
+inline Shorts load_shorts(const int8_t* from) {
+  return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+}
+inline Ints dot_shorts(Shorts a, Shorts b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+inline Shorts dot_bytes(Shorts a, Shorts b) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
 
 #elif defined(__AVX2__)
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline Vec load(const Half* from) {
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-}
 inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
+inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
+inline Ints load_ints(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+inline Shorts load_shorts(const int8_t* from) {
+  return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+}
+inline Ints dot_shorts(Shorts a, Shorts b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+inline Shorts dot_bytes(Shorts a, Shorts b) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
 
 #else
 
 inline bool any_greater(Vec a, Vec b) {
   Ints greater = a > b;
   return greater[0] | greater[1] | greater[2] | greater[3];
+}
+
+inline Ints load_ints(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
+inline Shorts load_shorts(const int8_t* from) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
+}
+
+inline Ints dot_shorts(Shorts a, Shorts b) {
+  return (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
+
+inline Shorts dot_bytes(Shorts a, Shorts b) {
+  return (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
 }
 
 #if defined(__aarch64__)
@@ -120,10 +179,8 @@ inline Vec load(const Half* from) {
 #else
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec load(const Half* from) {
-  using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
-  Shorts packed;
-  std::memcpy(&packed, from, sizeof packed);
-  Ints bits = __builtin_convertvector(packed, Ints), size = bits & 0x7fff;
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  Ints bits = __builtin_convertvector(load_as<Halves>(from), Ints), size = bits & 0x7fff;
   Vec normal = Vec((size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23));
   Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
   return Vec(Bits(size < 0x400 ? subnormal : normal) | Bits(bits & 0x8000) << 16);
@@ -131,6 +188,8 @@ inline Vec load(const Half* from) {
 #endif
 
 #endif
+
+inline Vec load(const int8_t* from) { return __builtin_convertvector(load_ints(from), Vec); }
 
 // Folds the lanes into one value, always in the same order.
 template <class Combine>
