@@ -29,7 +29,7 @@ class Reply(ABC):
     def __init__(
         self, model: str, request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer
     ) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self.request, self.params, self.tokenizer = request, params, tokenizer
         # Whether a token is news even while it has added no text.
         self.shows_tokens = request.return_token_ids or params.logprobs is not None

@@ -29,7 +29,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "moderation": (),
     "prompt_embeds": (),
-    "spaces_between_special_tokens": (False,),
     "store": (False,),
     "suffix": ("",),
     "use_beam_search": (False,),
@@ -89,6 +88,7 @@ class GenerationRequest(Schema, extra="allow"):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
+    request_id: Annotated[str, Field(pattern="^[ -~]{0,200}$")] = ""
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
 
     @property

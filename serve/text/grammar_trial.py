@@ -19,7 +19,12 @@ _WHITESPACE = r"[ ]|\n{1,2}[ \t]{0,40}"
 _STACK_BYTES = 1 << 20
 
 
-def _translate(lark: str, parts: list[Any]) -> str:
+def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
+    # Where only one text can follow, llguidance forces its usual tokens. It would then refuse an
+    # added token such as <think> as not being text, so such a grammar lets the model spell freely.
+    written = "".join(text for _, _, text in parts).replace("\\", "")
+    if any(token in written for token in added):
+        lark = '%llguidance {"no_forcing": true}\n' + lark
     grammars: list[dict[str, Any]] = [{"lark_grammar": lark}]
     for name, kind, text in parts:
         if kind == "json" or kind == "lenient_json":
@@ -35,9 +40,9 @@ def _translate(lark: str, parts: list[Any]) -> str:
     return json.dumps({"grammars": grammars})
 
 
-def _try(tokenizer: LLTokenizer, lark: str, parts: list[Any]) -> dict[str, str]:
+def _try(tokenizer: LLTokenizer, added: list[str], lark: str, parts: list[Any]) -> dict[str, str]:
     try:
-        grammar = _translate(lark, parts)
+        grammar = _translate(lark, parts, added)
     except ValueError as error:
         return {"error": str(error)}
     limits = LLParserLimits(verbose_errors=False)
@@ -51,11 +56,14 @@ def _try(tokenizer: LLTokenizer, lark: str, parts: list[Any]) -> dict[str, str]:
 def _main(cpu_seconds: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    tokenizer = LLTokenizer(*json.loads(input()))
+    definition, size, ends = json.loads(input())
+    tokenizer = LLTokenizer(definition, size, ends)
+    special = filter(tokenizer.is_special_token, range(size))
+    added = [tokenizer.decode_str([token]) for token in special]
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin:
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
-            verdict = thread.submit(_try, tokenizer, *json.loads(line)).result()
+            verdict = thread.submit(_try, tokenizer, added, *json.loads(line)).result()
             print(json.dumps(verdict), flush=True)
 
 

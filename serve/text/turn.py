@@ -73,7 +73,7 @@ class Turn:
 
     def _calls_or(self, answer: Grammar | None, tokens: Mapping[str, int]) -> Grammar:
         form, calls = self.format, self._calls(tokens)
-        marker = " ".join(f'{_literal(each, tokens)} " "?' for each in form.markers[:1])
+        marker = f'({" | ".join(_literal(each, tokens) for each in form.markers)}) " "?'
         if self.tools.required:
             return Grammar("calls" if form.bare else f"{marker} calls", calls.rules, calls.parts)
         if answer:  # a bare call could not be told from a JSON answer, so it too takes its marker

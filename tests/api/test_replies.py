@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from serve.api.completions import Completions
 from serve.api.schemas import ChatRequest
 from serve.config import Config
-from serve.engine.requests import Capacity, Update
+from serve.engine.requests import Capacity, TokenLogprobs, Update
 from serve.errors import RequestError, StartupError
 from serve.models.description import describe_model
 from serve.text.chat_template import ChatTemplate
@@ -194,6 +194,12 @@ def test_a_reasoning_model_may_think_before_its_constrained_answer(either):
     assert permitted(after="<think>\n")[::2] == [False, True]
 
 
+@pytest.mark.parametrize("regex", ["<think>a</think>", r"\[TOOL_CALLS\]", r"<\/s>"])
+def test_a_grammar_may_name_the_text_of_an_added_token(model, regex):
+    tokens = model.wander(0, structured_outputs={"regex": regex})
+    assert model.tokenizer.decode(tokens[:-1]) == regex.replace("\\", "")
+
+
 def test_a_thought_that_the_prompt_opened_is_reasoning(model):
     tokens = model.ids("So.</think>yes")
     assert summary(model.answer(tokens, after="<think>\n")) == ("So.", "yes", [], "stop")
@@ -268,5 +274,16 @@ def test_a_chat_template_may_be_a_file_and_a_bad_one_stops_start_up(model, tmp_p
             ChatTemplate(model.tokenizer, bad)
 
 
-def test_priority_reaches_the_engine(model):
-    assert model.prepare(priority=-3).generations[0].requests[0].priority == -3
+def test_priority_reaches_the_engine_and_a_request_id_names_the_reply(model):
+    job = model.prepare(priority=-3, request_id="mine")
+    assert (job.generations[0].requests[0].priority, job.reply.id) == (-3, "chatcmpl-mine")
+
+
+def test_a_stream_waits_for_the_prompts_scores_if_another_sample_is_ahead(model):
+    job = model.prepare(n=2, prompt_logprobs=0, stream=True)
+    scores = [TokenLogprobs([token], [-1.0], 1) for token in job.generations[0].requests[0].prompt]
+    a = model.ids("a")[:1]
+    updates = [Update(1, a, "length", 0), Update(0, a, "length", 0, prompt_logprobs=scores[1:])]
+    chunks = deliver(job, updates)
+    assert len(chunks[0]["prompt_logprobs"]) == len(scores)
+    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == ["a", "a"]

@@ -17,7 +17,7 @@ from serve.text import grammar_compiler
 from serve.text.frontend import Frontend
 from serve.text.grammar import Grammars
 from serve.text.tokenizer import Tokenizer
-from tests.checkpoints import EOS
+from tests.checkpoints import EOS, answer
 
 
 def record(**properties):
@@ -101,6 +101,16 @@ def test_a_model_that_loves_white_space_still_finishes(llm, tokenizer):
 def test_a_stop_token_is_allowed_only_once_the_text_is_complete(llm):
     [out] = generate(llm, {"regex": "a{5}"}, stop_token_ids=[0], logit_bias={0: 100})
     assert (out.text, out.stop_reason) == ("aaaaa", 0)
+
+
+def test_a_constrained_chat_is_the_same_alone_and_among_others(llm):
+    wanted = StructuredOutputsParams(json=SCHEMAS[0])
+    params = SamplingParams(seed=1, max_tokens=40, logprobs=0, structured_outputs=wanted)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "JSON:"}]
+    [alone] = llm.chat(chat, params, continue_final_message=True)
+    crowd = llm.chat([chat] * 3, [SamplingParams(), params, params], continue_final_message=True)
+    assert alone.prompt.endswith("JSON:")
+    assert answer(alone) == answer(crowd[1]) == answer(crowd[2])
 
 
 def chain(length):
