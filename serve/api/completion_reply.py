@@ -61,12 +61,12 @@ class _TextWriter:
         name, decode = self._reply.token_name, self._reply.tokenizer.decode
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, entry, width in zip(tokens, entries, widths, strict=True):
-            table["tokens"].append(
-                name(token, entry[token].decoded_token if entry else decode([token]))
-            )
+            text = entry[token].decoded_token if entry else decode([token])
+            table["tokens"].append(name(token, text))
             table["token_logprobs"].append(entry[token].logprob if entry else None)
             table["top_logprobs"].append(self._top(entry) if entry else None)
-            table["text_offset"].append(self._offset)
+            # Stray bytes before a token come out with it, and count in its width.
+            table["text_offset"].append(self._offset + max(0, width - len(text)))
             self._offset += width
         return table
 
