@@ -113,7 +113,8 @@ def test_a_sentencepiece_model_follows_a_grammar_to_the_space(sentencepiece_fold
     params = SamplingParams(
         n=12, seed=0, max_tokens=30, structured_outputs=StructuredOutputsParams(choice=choices)
     )
-    [result] = LLM(sentencepiece_folder).generate("dog", params, use_tqdm=False)
+    with LLM(sentencepiece_folder) as llm:
+        [result] = llm.generate("dog", params, use_tqdm=False)
     assert {out.text for out in result.outputs} == set(choices)
 
 
