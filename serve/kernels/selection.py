@@ -1,6 +1,9 @@
-"""Choosing the back end for the options and the machine."""
+"""Choosing the device and the back end for the options and the machine."""
 
 import logging
+from typing import Literal
+
+import torch
 
 from serve.config import Config
 from serve.errors import StartupError
@@ -10,8 +13,33 @@ from serve.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
 
+_LEAST_CAPABILITY = 80  # bfloat16 tensor cores
+
+
+def choose_device(config: Config) -> Literal["cpu", "cuda"]:
+    """Makes no CUDA context, so a process that only starts workers may call it."""
+    cpu_only = config.kernels in ("cpu", "reference")
+    if config.device == "cpu" or (config.device == "auto" and cpu_only):
+        return "cpu"
+    if cpu_only:
+        raise StartupError(
+            f"The {config.kernels} kernels cannot run on device cuda. Set kernels to auto."
+        )
+    if torch.version.cuda and torch.cuda.is_available():
+        return "cuda"
+    if config.device == "cuda":
+        cause = (
+            "PyTorch finds no GPU" if torch.version.cuda else "this PyTorch was built without it"
+        )
+        raise StartupError(f"device is cuda, but {cause}. Set device to cpu or auto.")
+    return "cpu"
+
 
 def select_kernels(config: Config, threads: int) -> Kernels:
+    """On CUDA, the kernels run on the current device."""
+    device = choose_device(config)
+    if device == "cuda" or config.kernels == "triton":
+        return _triton_kernels(device, config.batch_invariant)
     if config.kernels == "reference":
         return ReferenceKernels()
     try:
@@ -21,3 +49,31 @@ def select_kernels(config: Config, threads: int) -> Kernels:
             raise StartupError(str(error)) from None
         logger.warning("%s Using the reference kernels, which are MANY TIMES SLOWER.", error)
         return ReferenceKernels()
+
+
+def _triton_kernels(device: str, batch_invariant: bool) -> Kernels:
+    try:
+        import triton
+    except ImportError:
+        raise StartupError("The triton kernels need Triton. Run: pip install triton") from None
+    from serve.kernels.triton import INTERPRETER, TritonKernels, gpu_tiling
+
+    if device == "cpu":
+        if not triton.knobs.runtime.interpret:
+            raise StartupError(
+                "The triton kernels need a CUDA device. Set kernels to auto, or set "
+                "TRITON_INTERPRET=1 to run them very slowly on the CPU."
+            )
+        return TritonKernels(torch.device("cpu"), INTERPRETER, batch_invariant)
+    if triton.knobs.runtime.interpret:
+        raise StartupError("Triton's interpreter needs device cpu. Unset TRITON_INTERPRET.")
+    index = torch.cuda.current_device()
+    gpu = torch.cuda.get_device_properties(index)
+    capability = 10 * gpu.major + gpu.minor
+    if capability < _LEAST_CAPABILITY:
+        raise StartupError(
+            f"The {gpu.name} is sm_{capability}, but the kernels need sm_{_LEAST_CAPABILITY} or "
+            "later. Set device to cpu."
+        )
+    tiling = gpu_tiling(capability, gpu.multi_processor_count)
+    return TritonKernels(torch.device("cuda", index), tiling, batch_invariant)

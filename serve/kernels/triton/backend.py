@@ -1,0 +1,135 @@
+"""The Protocol over the Triton kernels. Plain products go to cuBLAS, unless batch-invariant."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve.kernels.protocol import (
+    Batch,
+    CacheShape,
+    Draws,
+    Norm,
+    QKNorm,
+    Routing,
+    TopLogprobs,
+    Weight,
+)
+from serve.kernels.triton import rows, sampling
+from serve.kernels.triton.attention import attend
+from serve.kernels.triton.cache import Cache, new_pages, rope_and_store
+from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
+from serve.kernels.triton.graphs import Graphs
+from serve.kernels.triton.products import multiply
+from serve.kernels.triton.tiles import Tiling
+from serve.kernels.triton.weights import Matrix, pack
+
+
+@dataclass(frozen=True, slots=True)
+class _Linear:
+    matrix: Matrix
+    dtype: torch.dtype  # of the activations that it meets
+    plain: bool  # whether cuBLAS may take it
+
+
+class TritonKernels:
+    def __init__(self, device: torch.device, tiling: Tiling, batch_invariant: bool) -> None:
+        on_gpu = device.type == "cuda"
+        self.name = f"triton-{torch.cuda.get_device_name(device) if on_gpu else 'interpreter'}"
+        self.device = device
+        self._tiling = replace(tiling, batch_invariant=batch_invariant)
+        self._graphs = Graphs(device) if on_gpu else None
+
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> _Linear:
+        dtype = self.activation_dtype(weight.dtype)
+        plain = isinstance(weight, Tensor) and weight.dtype == dtype
+        matrix = pack([weight], None if bias is None else bias.to(dtype), gated, self.device)
+        return _Linear(matrix, dtype, plain and not self._tiling.batch_invariant)
+
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertWeights:
+        return ExpertWeights(
+            pack(gate_ups, None, True, self.device), pack(downs, None, False, self.device)
+        )
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        # The interpreter can widen bfloat16, but its arithmetic in it is wrong.
+        return torch.float32 if (weights, self.device.type) == (torch.bfloat16, "cpu") else weights
+
+    def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
+        default = torch.bfloat16 if self.activation_dtype(weights) == torch.bfloat16 else torch.half
+        return default, torch.float32, torch.int8
+
+    def new_cache(self, shape: CacheShape) -> Cache:
+        return Cache(new_pages(shape, self.device), new_pages(shape, self.device))
+
+    def cache_tensors(self, cache: Cache) -> Sequence[Tensor]:
+        parts = [part for pages in cache for part in (pages.elements, pages.scales)]
+        return [part.flatten(1).view(torch.uint8) for part in parts if part is not None]
+
+    def embed(self, token_ids: Tensor, table: _Linear, first_id: int, scale: float) -> Tensor:
+        return rows.embed(token_ids, table.matrix, first_id, scale, table.dtype, self._tiling)
+
+    def linear(self, x: Tensor, weight: _Linear) -> Tensor:
+        matrix = weight.matrix
+        if not weight.plain:
+            return self._multiply(x, matrix, x.dtype)
+        y = functional.linear(x, matrix.elements, matrix.bias)
+        return rows.activate(y, self._tiling) if matrix.gated else y
+
+    def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
+        return self._multiply(hidden, head.matrix, torch.float32)
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
+    ) -> Tensor:
+        return rows.add_rms_norm(residual, update, scale, norm, self._tiling)
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
+        rows.add_gated(total, x, gate, self._tiling)
+
+    def rope_and_store(
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: Cache, batch: Batch
+    ) -> Tensor:
+        return rope_and_store(qkv, norm, rope, cache, batch, self._tiling)
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: int = 0,
+    ) -> Tensor:
+        return attend(queries, cache, batch, scale, window, sinks, self._tiling)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+        return route(logits, top_k, renormalize, self._tiling)
+
+    def experts(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor
+    ) -> Tensor:
+        return mix(x, weights, routing, placement, self._tiling)
+
+    def tally(self, routing: Routing, counts: Tensor) -> None:
+        tally(routing, counts)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(logits, draws, self._tiling)
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
+        return sampling.logprobs(logits, token_ids, count, self._tiling)
+
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+        most = min(max_rows, self._tiling.max_captured_rows)
+        buckets = 1, 2, 4, *range(8, 64, 8), *range(64, most, 16)
+        return [*(size for size in buckets if size < most), most]
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self._graphs.capture(forward) if self._graphs else forward
+
+    def _multiply(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        out = x.new_empty(len(x), matrix.outputs.value, dtype=dtype)
+        return multiply(x, matrix, out, self._tiling.product_tile(len(x), x.itemsize))

@@ -1,0 +1,111 @@
+"""Kernels that treat each row alone: embedding, add + RMSNorm, and the gates."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from serve.kernels.protocol import Norm
+from serve.kernels.quantization import GROUP_SIZE
+from serve.kernels.triton.tiles import Tiling
+from serve.kernels.triton.weights import Matrix, load_weights
+
+_PIECE = 1024  # of a row, where nothing is summed along it
+
+
+def launch_pieces(kernel: triton.JITFunction, out: Tensor, tiling: Tiling, *args: object) -> None:
+    """Run `kernel(out, *args, count, WIDTH, ROWS, BLOCK)` over all of `out`."""
+    count, width = out.shape
+    rows, block, warps = tiling.row_tile(min(max(width, GROUP_SIZE), _PIECE))
+    grid = triton.cdiv(count, rows), triton.cdiv(width, block)
+    kernel[grid](out, *args, count, width, rows, block, num_warps=warps)
+
+
+@triton.jit
+def piece(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's rows as [ROWS, 1], its columns as [1, BLOCK], and which cells exist."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return rows, columns, (rows < count) & (columns < WIDTH)
+
+
+def embed(
+    ids: Tensor, table: Matrix, first_id: int, scale: float, dtype: torch.dtype, tiling: Tiling
+) -> Tensor:
+    out = ids.new_empty(len(ids), table.inputs.value, dtype=dtype)
+    launch_pieces(_embed, out, tiling, ids, table, first_id, float(scale))
+    return out
+
+
+@triton.jit(do_not_specialize=["first_id", "count"])
+def _embed(
+    out, ids, table, first_id, scale, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    entries = tl.load(ids + tokens, tokens < count, -1).to(tl.int64) - first_id
+    here = (entries >= 0) & (entries < table.outputs)
+    x = load_weights(table, entries, here, tl.program_id(1) * BLOCK, BLOCK)
+    tl.store(out + rows * WIDTH + columns, x.to(tl.float32) * scale, live)
+
+
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, scale: float, norm: Norm, tiling: Tiling
+) -> Tensor:
+    out, (count, width) = torch.empty_like(residual), residual.shape
+    rows, block, warps = tiling.row_tile(width)
+    # One binary, with an update or without: a stage's first norm must equal the unstaged one.
+    _add_rms_norm[triton.cdiv(count, rows),](
+        out, residual, residual if update is None else update, update is not None, float(scale),
+        norm.weight, float(norm.epsilon), count, width, rows, block, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["adding", "count"])
+def _add_rms_norm(
+    out, residual, update, adding, scale, gains, epsilon, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    cells = rows * WIDTH + columns
+    stored = tl.load(residual + cells, live, 0)
+    change = tl.load(update + cells, live & adding, 0).to(tl.float32)
+    stored = (stored.to(tl.float32) + scale * change).to(stored.dtype)
+    x = stored.to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
+    tl.store(residual + cells, stored, live & adding)
+    tl.store(out + cells, x * inverse * tl.load(gains + columns, columns < WIDTH, 0), live)
+
+
+def activate(gate_up: Tensor, tiling: Tiling) -> Tensor:
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    launch_pieces(_activate, out, tiling, gate_up)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(out, gate_up, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    gates = gate_up + rows * (2 * WIDTH) + columns
+    gate, up = tl.load(gates, live, 0), tl.load(gates + WIDTH, live, 0)
+    tl.store(out + rows * WIDTH + columns, swiglu(gate.to(tl.float32), up.to(tl.float32)), live)
+
+
+def add_gated(total: Tensor, x: Tensor, gate: Tensor, tiling: Tiling) -> None:
+    launch_pieces(_add_gated, total, tiling, x, gate)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_gated(total, x, gate, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    cells = rows * WIDTH + columns
+    share = tl.sigmoid(tl.load(gate + rows, rows < count, 0).to(tl.float32))
+    change = share * tl.load(x + cells, live, 0).to(tl.float32)
+    tl.store(total + cells, tl.load(total + cells, live, 0).to(tl.float32) + change, live)
+
+
+@triton.jit
+def swiglu(gate, up):
+    return gate / (1 + tl.exp(-gate)) * up

@@ -1,0 +1,198 @@
+"""Compiles the Triton kernels for a GPU that is not there.
+
+    python -m tests.kernels.offline CAPABILITY... [--thorough]
+
+The back end runs on tensors with no memory, and Triton's own dispatcher says which variants their
+launchers ask for. Prints a line of JSON for each. It needs a process of its own, because Triton
+chooses between its compiler and its interpreter when it is imported.
+"""
+
+import argparse
+import itertools
+import json
+import re
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton._C.libtriton import ir, nvidia, passes
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
+from triton.compiler import ASTSource, make_backend
+
+from serve.kernels.protocol import Batch, CacheShape, Draws, Norm, QKNorm
+from serve.kernels.quantization import GROUP_SIZE, Quantized
+from serve.kernels.triton import TritonKernels, gpu_tiling
+
+TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product"
+MAX_TOKENS = 8192
+HIDDEN, INNER, VOCABULARY, EXPERTS, CONTEXT = 2048, 768, 49_155, 60, 131_072
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a server is started with, as far as it bears on the kernels."""
+
+    dtype: torch.dtype
+    batch_invariant: bool = False
+    cache: torch.dtype | None = None
+    bits: int | None = None
+    heads: tuple[int, int, int] = 32, 8, 128  # query heads, KV heads, head size
+
+
+def setups(thorough):
+    """Weights bear on the products and the cache on attention, so the two can vary together."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        storage = [(None, None), (torch.int8, 4), (torch.float32, 8)]
+        if dtype == torch.float16 and not thorough:  # it has bfloat16's tiles and sizes
+            yield Setup(dtype)
+            continue
+        for invariant, (cache, bits) in itertools.product((False, True), storage):
+            yield Setup(dtype, invariant, cache, bits)
+    for heads in [(9, 3, 64), (32, 32, 96), (8, 1, 256)] if thorough else [(7, 1, 160)]:
+        for invariant in (False, True):
+            yield Setup(torch.bfloat16, invariant, heads=heads)
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class Model:
+    """Calls every kernel in the Protocol, as one layer of each kind and a sampler would."""
+
+    def __init__(self, setup, capability):
+        self.setup = setup
+        self.kernels = kernels = TritonKernels(
+            torch.device("meta"), gpu_tiling(capability, 108), setup.batch_invariant
+        )
+        heads, kv_heads, size = setup.heads
+        self.qkv_width = (heads + 2 * kv_heads) * size
+        bias = empty(2 * INNER, dtype=setup.dtype)
+        self.gate_up = kernels.pack_linear(self.weight(2 * INNER, HIDDEN), bias, gated=True)
+        self.head = kernels.pack_linear(self.weight(VOCABULARY, HIDDEN), None)
+        self.experts = kernels.pack_experts(
+            [self.weight(2 * INNER, HIDDEN)] * EXPERTS, [self.weight(HIDDEN, INNER)] * EXPERTS
+        )
+        cache_dtype = setup.cache or kernels.cache_dtypes(setup.dtype)[0]
+        self.cache = kernels.new_cache(CacheShape(2**18, 16, kv_heads, size, cache_dtype))
+
+    def weight(self, outputs, inputs):
+        if not self.setup.bits:
+            return empty(outputs, inputs, dtype=self.setup.dtype)
+        codes = empty(outputs, inputs, dtype=torch.int8)
+        scales = empty(outputs, inputs // GROUP_SIZE, dtype=torch.float16)
+        return Quantized(codes, scales, self.setup.bits, self.setup.dtype)
+
+    def step(self, tokens, sequences, window=None, sinks=0, top=0):
+        kernels, ids, size = self.kernels, empty(tokens), self.setup.heads[2]
+        batch = Batch(ids, ids, ids, ids, empty(sequences + 1), empty(257, CONTEXT // 16))
+        norm, gains = Norm(empty(HIDDEN, dtype=torch.float32), 1e-6), empty(size, dtype=torch.float)
+        x = kernels.embed(ids, self.head, 0, 1.0)
+        kernels.add_rms_norm(x, None, 1.0, norm)
+        kernels.add_rms_norm(x, x, 1.0, norm)
+        qkv = empty(tokens, self.qkv_width, dtype=x.dtype)
+        rope = empty(CONTEXT, size, dtype=torch.float32)
+        queries = kernels.rope_and_store(qkv, QKNorm(gains, gains, 1e-6), rope, self.cache, batch)
+        kernels.attention(queries, self.cache, batch, 0.1, window, sinks)
+        kernels.linear(x, self.gate_up)
+        routing = kernels.route(empty(tokens, EXPERTS, dtype=x.dtype), 4, True)
+        kernels.tally(routing, empty(EXPERTS))
+        mixed = kernels.experts(x, self.experts, routing, empty(EXPERTS))
+        kernels.add_gated(mixed, x, empty(tokens, 1, dtype=x.dtype))
+        logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
+        drawn = kernels.sample(logits, Draws(floats, ids, floats, floats, empty(tokens, 2)))
+        kernels.logprobs(logits, drawn, top)
+
+    def warm_up(self):
+        """The least that a server does: its smallest step and its largest, of any one kind."""
+        for tokens in (self.kernels.capture_sizes(MAX_TOKENS)[0], MAX_TOKENS):
+            self.step(tokens, tokens)
+
+    def serve(self):
+        lengths = [(1, 1), (2, 1), (16, 16), (33, 7), (256, 256), (497, 1), (4096, 255)]
+        extras = itertools.cycle([(None, 0, 1), (1, 1, 16), (4096, 4, 20)])
+        for length, extra in zip(lengths, extras, strict=False):
+            self.step(*length, *extra)
+
+
+class AbsentGpu:
+    """Stands in for the driver, and notes each variant where Triton would compile and launch it."""
+
+    def __init__(self, capability):
+        self.target, self.variants = GPUTarget("cuda", capability, 32), {}
+        triton.runtime.driver.set_active(self)
+        triton.knobs.runtime.jit_cache_hook = self._note
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.target.arch  # Triton remembers each device's target
+
+    def get_current_stream(self, device):
+        return 0
+
+    def _note(self, *, key, fn, compile, **_):
+        self.variants[fn.name, key] = fn.jit_function, compile
+        return True
+
+
+def build(function, request, target, assemble):
+    """Without `assemble`, stop once layouts, instructions and shared memory are decided."""
+    source = ASTSource(function, request["signature"], request["constants"], *request["configs"])
+    options = {name: request[name] for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+    if assemble:
+        kernel = triton.compile(source, target, options)
+        return kernel.metadata.shared, kernel.asm["ptx"]
+
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options(options)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    conversions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = source.make_ir(target, options, conversions, modules, context)
+    for stage in (backend.make_ttir, backend.make_ttgir):
+        module = stage(module, {}, options, target.arch)
+    code, manager = str(module), ir.pass_manager(context)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    ptx_version = get_ptx_version_from_options(options, target.arch)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx_version)
+    manager.run(module, "allocate")
+    return module.get_int_attr("ttg.shared"), code
+
+
+def survey(capability, thorough):
+    """A report on each variant. Unless thorough, one of each tensor-core kernel is assembled."""
+    gpu, unassembled = AbsentGpu(capability), set(TENSOR_CORE_KERNELS)
+    for setup in setups(thorough):
+        model, known = Model(setup, capability), set(gpu.variants)
+        model.warm_up()
+        warm = set(gpu.variants)
+        model.serve()
+        for name, key in [variant for variant in gpu.variants if variant not in known]:
+            assemble = thorough or name in unassembled
+            unassembled.discard(name)
+            shared, code = build(*gpu.variants[name, key], gpu.target, assemble)
+            yield {
+                "capability": capability,
+                "kernel": name,
+                "setup": str(setup),
+                "warmed_up": (name, key) in warm,
+                "shared": shared,
+                "wants_tensor_cores": name in TENSOR_CORE_KERNELS and setup.dtype.itemsize == 2,
+                # Instructions if it was assembled, and otherwise the layouts that become them.
+                "tensor_cores": bool(re.search(r"mma\.sync|wgmma|nvidia_mma", code)),
+                "tf32": "tf32" in code,
+            }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capabilities", type=int, nargs="+")
+    parser.add_argument("--thorough", action="store_true", help="all setups, to machine code")
+    args = parser.parse_args()
+    for capability in args.capabilities:
+        for report in survey(capability, args.thorough):
+            print(json.dumps(report), flush=True)
