@@ -69,6 +69,8 @@ class Users:
         return CASES / (time.monotonic() - start)
 
     async def arrive(self, rate: float, seconds: float) -> None:
+        """Valid requests come at `rate`, and the bad ones on top."""
+        rate /= 1 - USERS["bad request"] / sum(USERS.values())
         due, end = time.monotonic(), time.monotonic() + seconds
         async with asyncio.TaskGroup() as visits:
             while (due := due + self.random.expovariate(rate)) < end and time.monotonic() < end:
@@ -157,6 +159,7 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
     checks = {
         "the last answer was wrong": last == users.solo[0],
         "no request was completed": users.outcomes["equal to solo"] > 0,
+        "the server was never full": users.outcomes["HTTP 429"] > 0,
         "memory grew": late <= MEMORY_SLACK * early,
         "descriptors grew": after.descriptors <= before.descriptors,
         "the number of processes changed": after.processes == before.processes,
