@@ -18,6 +18,7 @@ CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 _BARE_KEYS = ("prompt", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_OBJECT = re.compile(r"\{\s*[\"']")
 # An array, or an object that is spread over several lines.
 _JSON_DOCUMENT = re.compile(r"[\[{]$|\[\s*[{\"]")
 
@@ -73,7 +74,7 @@ def _holds_json(path: Path, first: str, second: str) -> bool:
         raise StartupError(
             f"{path} must have one JSON object on each line. Convert it with: jq -c '{program}'"
         )
-    return suffix in _JSON_SUFFIXES or bool(re.match(r"\{\s*[\"']", first))
+    return suffix in _JSON_SUFFIXES or any(map(_JSON_OBJECT.match, (first, second)))
 
 
 def _check_encoding(text: str) -> None:
