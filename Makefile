@@ -4,13 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(wildcard serve/kernels/cpu/src/*)
 
-.PHONY: serve test lint format install
+.PHONY: serve test lint format install gpu-check compile-check
 
 serve: install
 	$(BIN)/lockstep serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Uses the machine's own Python and packages, so it needs no network and builds nothing.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+# Every variant of the Triton kernels, all the way to machine code. It needs no GPU.
+compile-check: install
+	COMPILE_THOROUGHLY=1 $(BIN)/pytest tests/kernels/test_triton_compiles.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -44,8 +44,8 @@ def setups(thorough):
     """Weights bear on the products and the cache on attention, so the two can vary together."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         storage = [(None, None), (torch.int8, 4), (torch.float32, 8)]
-        if dtype == torch.float16 and not thorough:  # it has bfloat16's tiles and sizes
-            yield Setup(dtype)
+        if dtype != torch.bfloat16 and not thorough:  # float16 has its tiles, and float32 only one
+            yield Setup(dtype, cache=dtype)
             continue
         for invariant, (cache, bits) in itertools.product((False, True), storage):
             yield Setup(dtype, invariant, cache, bits)
@@ -163,7 +163,7 @@ def build(function, request, target, assemble):
     return module.get_int_attr("ttg.shared"), code
 
 
-def survey(capability, thorough):
+def survey(capability, thorough, built):
     """A report on each variant. Unless thorough, one of each tensor-core kernel is assembled."""
     gpu, unassembled = AbsentGpu(capability), set(TENSOR_CORE_KERNELS)
     for setup in setups(thorough):
@@ -174,7 +174,11 @@ def survey(capability, thorough):
         for name, key in [variant for variant in gpu.variants if variant not in known]:
             assemble = thorough or name in unassembled
             unassembled.discard(name)
-            shared, code = build(*gpu.variants[name, key], gpu.target, assemble)
+            # Short of the assembler, Triton treats these kernels alike within a generation.
+            same = name, key, capability if thorough else capability // 10
+            if same not in built:
+                built[same] = build(*gpu.variants[name, key], gpu.target, assemble)
+            shared, code = built[same]
             yield {
                 "capability": capability,
                 "kernel": name,
@@ -192,7 +196,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("capabilities", type=int, nargs="+")
     parser.add_argument("--thorough", action="store_true", help="all setups, to machine code")
-    args = parser.parse_args()
+    args, built = parser.parse_args(), {}
     for capability in args.capabilities:
-        for report in survey(capability, args.thorough):
+        for report in survey(capability, args.thorough, built):
             print(json.dumps(report), flush=True)

@@ -37,7 +37,8 @@ class _Linear:
 class TritonKernels:
     def __init__(self, device: torch.device, tiling: Tiling, batch_invariant: bool) -> None:
         on_gpu = device.type == "cuda"
-        self.name = f"triton-{torch.cuda.get_device_name(device) if on_gpu else 'interpreter'}"
+        card = torch.cuda.get_device_name(device) if on_gpu else "interpreter"
+        self.name = f"triton-{card}{'-invariant' if batch_invariant else ''}"
         self.device = device
         self._tiling = replace(tiling, batch_invariant=batch_invariant)
         self._graphs = Graphs(device) if on_gpu else None

@@ -16,6 +16,7 @@ class Graphs:
         # A pool dies with its last graph and cannot be used again, so only a living one names it.
         self._living: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
+    @torch.inference_mode()  # always, since graphs share state that the first of them makes
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._rehearse(forward)
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)

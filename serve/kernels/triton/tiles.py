@@ -84,13 +84,17 @@ _SMALL = Tiling(
 )
 _LARGE = Tiling(
     products=_SMALL.products._replace(many_rows=Tile(128, 128, warps=8, stages=3, depth=64)),
-    attention=_SMALL.attention._replace(many_rows=Tile(128, 64, warps=8, stages=3)),
+    attention=_SMALL.attention._replace(
+        # The block table's loads take stages too, so it takes five to have two tiles in flight.
+        few_rows=Tile(16, 64, warps=4, stages=5),
+        many_rows=Tile(128, 64, warps=8, stages=3),
+    ),
 )
 _BY_CAPABILITY = {80: _LARGE, 90: _LARGE}
 
 # The interpreter's cost is by the operation, whatever its size.
 INTERPRETER = Tiling(
-    products=Tiles(*(Tile(rows, 128, 1, 1, depth=128) for rows in (16, 128, 64, 64))),
+    products=Tiles(*(Tile(rows, 128, 1, 1, depth=256) for rows in (16, 64, 32, 32))),
     attention=Tiles(*(Tile(rows, 64, 1, 1) for rows in (16, 256, 128, 128))),
     split=128,
     scratch_bytes=2**22,

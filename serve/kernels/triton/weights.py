@@ -34,17 +34,21 @@ def pack(
     for weight in weights:
         if isinstance(weight, Quantized):
             rows, inputs = weight.codes.shape
-            elements.append(_pack_codes(weight).to(device))
-            scales.append(weight.scales.to(device))
+            elements.append(_pack_codes(weight).to(device, copy=True))
+            scales.append(weight.scales.to(device, copy=True))
         else:
             rows, inputs = weight.shape
-            elements.append(weight.to(device))
+            elements.append(weight.to(device, copy=True))
     return Matrix(
-        torch.cat(elements).contiguous(),
-        torch.cat(scales).contiguous() if scales else None,
+        _joined(elements),
+        _joined(scales) if scales else None,
         None if bias is None else bias.to(device, copy=True),
         *map(tl.constexpr, (inputs, rows // 2 if gated else rows, gated)),
     )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
 
 
 def _pack_codes(weight: Quantized) -> Tensor:

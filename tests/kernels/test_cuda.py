@@ -1,0 +1,75 @@
+"""What only a GPU can show: capture and replay, no late compiling, no waiting, its own rounding."""
+
+import gc
+
+import pytest
+import torch
+
+from serve import LLM, SamplingParams
+from tests.checkpoints import answer, random_prompt, save_model
+from tests.kernels.devices import ON_GPU, triton_kernels
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA device")
+
+SHAPE = {
+    "hidden_size": 512,
+    "head_dim": 128,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 4096,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "mlp_only_layers": [0],
+    "intermediate_size": 1024,
+}
+PROMPTS = [random_prompt(length, seed=length) for length in (1500, *range(1, 400, 9))]
+PARAMS = SamplingParams(seed=7, top_k=50, top_p=0.9, max_tokens=24, ignore_eos=True, logprobs=3)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), "qwen3_moe", torch.bfloat16, **SHAPE)
+
+
+def start(folder, **options):
+    return LLM(folder, device="cuda", kv_cache_memory_bytes=2**28, **options)
+
+
+def test_graphs_follow_their_inputs_in_any_order_and_after_others_are_dropped():
+    kernels = triton_kernels(batch_invariant=False)
+    packed = kernels.pack_linear(torch.randn(128, 64).half() / 8, None, gated=True)
+    inputs = [torch.randn(rows, 64, device="cuda").half() for rows in (8, 1)]
+    passes = [lambda x=x: kernels.linear(kernels.linear(x, packed), packed) for x in inputs]
+    for _ in range(2):
+        replays = [kernels.capture(forward) for forward in passes]
+        for index in (1, 0, 1):
+            inputs[index].normal_()
+            assert torch.equal(replays[index]().clone(), passes[index]())
+        del replays
+        gc.collect()
+
+
+def test_bfloat16_gives_the_same_bits_replayed_eager_alone_and_in_a_crowd(folder):
+    with start(folder, batch_invariant=True, enforce_eager=True) as llm:
+        alone = [answer(*llm.generate(prompt, PARAMS, use_tqdm=False)) for prompt in PROMPTS[:3]]
+    with start(folder, batch_invariant=True, max_num_batched_tokens=333) as llm:
+        assert list(map(answer, llm.generate(PROMPTS, PARAMS, use_tqdm=False)[:3])) == alone
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}], ids=str
+)
+def test_a_ready_model_neither_compiles_nor_waits_to_launch(folder, monkeypatch, options):
+    import triton
+
+    compiled = []
+    with start(folder, **options) as llm:
+        hook = lambda *, fn, **_: compiled.append(fn.name)  # noqa: E731
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
+        torch.cuda.set_sync_debug_mode("error")  # waiting for a step's event is still allowed
+        try:
+            llm.generate(PROMPTS, PARAMS, use_tqdm=False)
+            llm.generate(PROMPTS[2], SamplingParams(prompt_logprobs=1), use_tqdm=False)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []

@@ -1,0 +1,151 @@
+"""Beyond the conformance suite: 16-bit activations, other tiles, splits, big caches."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from serve.kernels.protocol import Draws, Norm
+from serve.kernels.quantization import quantize
+from serve.kernels.reference import ReferenceKernels
+from tests.kernels.devices import HALF_TYPES, FromHost, triton_kernels
+from tests.kernels.test_conformance import AttentionCase, close, ints, weight
+
+REFERENCE = ReferenceKernels()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=HALF_TYPES, ids=str)
+def half(request):
+    return request.param
+
+
+def back_end(dtype=torch.float32, batch_invariant=False):
+    return FromHost(triton_kernels(batch_invariant), dtype)
+
+
+def close_in(dtype, actual, expected):
+    close(actual, expected, 8 * torch.finfo(dtype).eps)
+
+
+def stored(outputs, inputs, dtype, bits):
+    dense = weight(outputs, inputs, dtype)
+    return quantize(dense, bits) if bits else dense
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("rows", [3, 150])
+def test_products_in_16_bits_match_the_reference(half, bits, rows):
+    x, bias = torch.randn(rows, 300).to(half), torch.randn(2 * 70).to(half)
+    w, logits = stored(2 * 70, 300, half, bits), torch.randn(rows, 3)
+    experts = [
+        [stored(*shape, half, bits) for _ in range(3)] for shape in ((2 * 40, 300), (300, 40))
+    ]
+
+    def run(kernels, x):
+        plain, routing = kernels.pack_linear(w, None), kernels.route(logits, 2, True)
+        return (
+            kernels.embed(ints([0, 139]), plain, 0, 3.0),
+            kernels.linear(x, kernels.pack_linear(w, bias, gated=True)),
+            kernels.experts(x, kernels.pack_experts(*experts), routing, ints([0, 1, 2])),
+            kernels.logits(x, plain),
+        )
+
+    results = run(back_end(half), x)
+    assert [result.dtype for result in results] == [half, half, half, torch.float32]
+    for actual, expected in zip(results, run(REFERENCE, x.float()), strict=True):
+        close_in(half, actual, expected)
+
+
+def test_4_bit_weights_take_half_a_byte():
+    packed = triton_kernels(False).pack_linear(quantize(weight(10, 64), 4), None)
+    assert packed.matrix.elements.nbytes == 10 * 64 // 2
+
+
+def test_the_norm_is_of_the_residual_as_it_is_stored(half):
+    kernels, norm = back_end(half), Norm(torch.randn(72), 1e-6)
+    residual, update = torch.randn(2, 9, 72).to(half)
+    fused = kernels.add_rms_norm(residual, update, 0.3, norm)
+    assert torch.equal(fused, kernels.add_rms_norm(residual, None, 0.3, norm))
+
+
+def attention_in(dtype, *case, **options):
+    case = AttentionCase(*case, **options)
+    case.qkv = [qkv.to(dtype) for qkv in case.qkv]
+    return case
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_in_16_bits_is_right_in_both_of_its_tiles(half, window):
+    case = attention_in(half, 7, 1, 80, 16, half, window, "head", 1, sinks=3)
+    for sequence, out in enumerate(case.run(back_end(half), itertools.cycle([44, 254, 1, 1]))):
+        close(out, case.expected(sequence), 16 * torch.finfo(half).eps)
+
+
+@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (700, 0), (300, 20)])
+def test_a_token_is_the_same_in_a_prefill_and_decoded_by_any_number_of_programs(
+    half, window, sinks, monkeypatch
+):
+    monkeypatch.setattr(AttentionCase, "LENGTHS", (1027,))
+    case = attention_in(half, 2, 1, 64, 16, half, window, None, 1, sinks)
+    kernels, step = triton_kernels(batch_invariant=True), {}
+    attention = kernels.attention
+
+    def remember(*args):
+        step["args"] = args
+        return attention(*args)
+
+    kernels.attention = remember
+    [whole] = case.run(FromHost(kernels, half), [1027, 1])
+    close(whole, case.expected(0), 16 * torch.finfo(half).eps)
+    queries, cache, batch, *rest = step["args"]
+    for position, programs in itertools.product([1023, 1026], [1, 2, 64]):
+        kernels._tiling = replace(kernels._tiling, programs=programs)
+        one = slice(position, position + 1)
+        starts = batch.query_starts.new_tensor([0, 1])
+        alone = replace(batch, positions=batch.positions[one].clone(), query_starts=starts)
+        assert torch.equal(attention(queries[one], cache, alone, *rest).cpu(), whole[one])
+
+
+def test_blocks_beyond_2_to_the_31_elements_are_reached(monkeypatch):
+    monkeypatch.setattr(AttentionCase, "LENGTHS", (40,))
+    case, kernels = AttentionCase(2, 2, 128, 16, torch.int8, None, None, 1), back_end()
+    near = case.run(kernels, [39, 1, 1])
+    far = 2**31 // (2 * 128 * 16)
+    case.cache_shape, case.tables = replace(case.cache_shape, blocks=far + 3), case.tables + far
+    assert torch.equal(*near, *case.run(kernels, [39, 1, 1]))
+
+
+def awkward_logits(rows):
+    """Several blocks of tokens, with many ties, and some rows all but masked."""
+    logits = (3 * torch.randn(rows, 17_003)).bfloat16().float()
+    logits[::3, 5:-4] = -torch.inf
+    return logits
+
+
+def test_rows_with_different_filters_draw_the_reference_tokens():
+    filters = list(itertools.product([0, 0.7, 5.0], [0, 3, 50], [1, 0.4], [0, 0.05]))
+    temperatures, top_ks, top_ps, min_ps = torch.tensor(filters).T.contiguous()
+    keys = torch.randint(-(2**31), 2**31, (len(filters), 2), dtype=torch.int32)
+    logits, draws = (
+        awkward_logits(len(keys)),
+        Draws(temperatures, top_ks.int(), top_ps, min_ps, keys),
+    )
+    assert back_end().sample(logits, draws).tolist() == REFERENCE.sample(logits, draws).tolist()
+
+
+def test_logprobs_order_ties_and_masked_tokens_as_the_reference_does():
+    logits, tokens = awkward_logits(3), ints([77, 17_002, 0])
+    actual, expected = (kernels.logprobs(logits, tokens, 20) for kernels in (back_end(), REFERENCE))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_row_of_nan_names_only_tokens_and_experts_that_exist():
+    kernels, spoilt = back_end(), torch.full([1, 5], torch.nan)
+    assert kernels.route(spoilt, 3, True).experts.tolist() == [[0, 1, 2]]
+    assert kernels.logprobs(spoilt, ints([4]), 3).token_ids.tolist() == [[4, 0, 1, 2]]
