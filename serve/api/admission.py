@@ -1,11 +1,15 @@
 """A bound on the queue, so that overload gets a quick answer and does not fill the memory."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 
-from fastapi import HTTPException, Request
+from fastapi import Depends, HTTPException, Request, params
 
 from serve.errors import RequestError
 from serve.sampling_params import MAX_SAMPLES
+
+LARGE_BODY_BYTES = 256 * 1024
 
 
 class Admission:
@@ -15,9 +19,14 @@ class Admission:
         self.limit = limit
         self.taken = 0
         self.rejections = 0
+        self._large_turn = asyncio.Lock()
 
-    async def hold_places(self, request: Request) -> AsyncIterator[None]:
-        """A route's dependency: it runs before any tokenizing, and ends when the reply is sent."""
+    def dependencies(self) -> list[params.Depends]:
+        """For the routes that tokenize or generate."""
+        return [Depends(self._hold_places), Depends(self._take_turn, scope="function")]
+
+    async def _hold_places(self, request: Request) -> AsyncIterator[None]:
+        """From before any tokenizing until the reply is sent."""
         wanted = await _count_sequences(request)
         if wanted > self.limit:
             raise RequestError(
@@ -37,6 +46,15 @@ class Admission:
             yield
         finally:
             self.taken -= wanted
+
+    async def _take_turn(self, request: Request) -> AsyncIterator[None]:
+        """Until the route's function, which does the tokenizing, returns.
+
+        That takes over 100 bytes of memory for each byte of text, so large bodies go one by one.
+        """
+        large = len(await request.body()) > LARGE_BODY_BYTES
+        async with self._large_turn if large else nullcontext():
+            yield
 
 
 async def _count_sequences(request: Request) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastapi import Depends, FastAPI
+from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
@@ -41,7 +41,7 @@ def create_app(service: Service, options: AppOptions) -> tuple[ASGIApp, Metrics]
     handle_errors(app)
     app.include_router(
         openai_routes(service, Completions(service.frontend, options.model_names)),
-        dependencies=[Depends(admission.hold_places)],
+        dependencies=admission.dependencies(),
     )
     app.include_router(operator_routes(service, metrics))
     return _with_middleware(app, options), metrics
