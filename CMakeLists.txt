@@ -7,6 +7,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# Python must then start with the sanitizer's runtime and libstdc++ in LD_PRELOAD.
+option(LOCKSTEP_SANITIZE "Check the kernels with AddressSanitizer and UBSan" OFF)
+
 # Each instruction set is a module of its own. In one module the linker could keep the AVX-512
 # copy of a shared inline function, and crash the processors that lack it.
 function(add_kernels isa)
@@ -14,6 +17,11 @@ function(add_kernels isa)
   target_compile_definitions(_${isa} PRIVATE LOCKSTEP_ISA=lockstep_${isa} LOCKSTEP_MODULE=_${isa})
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
   target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  if(LOCKSTEP_SANITIZE)
+    set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(_${isa} PRIVATE ${checks} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+    target_link_options(_${isa} PRIVATE ${checks})
+  endif()
   install(TARGETS _${isa} LIBRARY DESTINATION serve/kernels/cpu)
 endfunction()
 

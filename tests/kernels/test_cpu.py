@@ -12,7 +12,7 @@ import torch
 from serve import LLM
 from serve.errors import StartupError
 from serve.kernels.cpu import CpuKernels, instruction_sets
-from serve.kernels.protocol import Batch, CacheShape, Routing
+from serve.kernels.protocol import Batch, CacheShape, Draws, Routing
 from serve.kernels.quantization import Quantized, quantize
 
 
@@ -130,6 +130,21 @@ def test_malformed_quantized_weights_raise():
     ]:
         with pytest.raises(error, match=message):
             kernels.pack_linear(weight, None)
+
+
+@pytest.mark.parametrize(
+    "settings", [(torch.nan, 0.5, 0), (-1, 0.5, 0), (1, torch.nan, 0), (1, 0.5, 2)], ids=str
+)
+def test_sampling_settings_that_leave_no_token_raise(settings):
+    temperatures, top_ps, min_ps = torch.tensor(settings).float()[:, None]
+    draws = Draws(temperatures, ints(0), top_ps, min_ps, ints([1, 2]))
+    with pytest.raises(ValueError, match="out of range"):
+        CpuKernels(1).sample(torch.arange(8.0)[None], draws)
+
+
+def test_a_temperature_too_small_to_invert_is_greedy():
+    draws = Draws(torch.tensor([1e-44]), ints(0), torch.tensor([0.5]), torch.zeros(1), ints([1, 2]))
+    assert CpuKernels(1).sample(torch.arange(8.0)[None], draws).tolist() == [7]
 
 
 def test_a_replay_checks_its_indices_again():

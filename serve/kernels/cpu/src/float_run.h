@@ -31,8 +31,8 @@ struct FloatRun {
   }
 
  private:
-  static constexpr int kRowBytes = kPanelWidth * sizeof(T);
-  static constexpr int kUnrolled = 2;  // inputs in one turn of the inner loop
+  static constexpr size_t kRowBytes = kPanelWidth * sizeof(T);
+  static constexpr int kStep = kRowBytes < kCacheLine ? 2 : 1;  // inputs that share a prefetch
 
   // bfloat16 pairs the two vectors within 32-bit words, so one load, a shift and a mask widen both.
   static constexpr int place(int column) {
@@ -63,18 +63,18 @@ struct FloatRun {
     for (int run = 0; run < tile.runs; run++) {
       const Inputs* x = tile.x + run * Height;
       const char* ahead = tile.ahead + run * tile.ahead_step;
-#pragma GCC unroll 1
-      for (int k = 0; k < kRun; k += kUnrolled) {
+#pragma GCC unroll 2
+      for (int k = 0; k < kRun; k += kStep) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kUnrolled * Panels; i++) {
+        for (int i = 0; i < kStep * Panels; i++) {
           const int step = i / Panels, p = i % Panels;
           const T* row = tile.weights[p * tile.panel_stride + run].weights[k + step];
           if constexpr (kComputeBound) {
             prefetch_near(x[Height].values + (k + step) * Height);
             prefetch_near(row + 8 * kPanelWidth);
           }
-          if (step * kRowBytes % kCacheLine == 0)
-            prefetch_far(ahead + p * tile.panel_stride * sizeof(FloatRun) + (k + step) * kRowBytes,
+          if (step == 0)
+            prefetch_far(ahead + p * tile.panel_stride * sizeof(FloatRun) + k * kRowBytes,
                          kRowBytes);
           Vec first, second;
           load_row(row, first, second);

@@ -27,6 +27,11 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+void make_runtime(Runtime* self, int threads) {
+  require(threads > 0, "the kernels need at least one thread");
+  new (self) Runtime(threads);
+}
+
 // NumPy has no bfloat16, so weights and their scales arrive as rows of bytes.
 std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, Format format,
                              std::optional<Bytes> scales, std::optional<Floats> bias, bool gated) {
@@ -215,6 +220,10 @@ void sample(Runtime& runtime, Input input, Floats temperatures, Indices top_ks, 
   const auto keys = rows_of(noise_keys, count, 2);
   const auto tokens = span_of(result, count);
   runtime.launch([=, &runtime] {
+    for (int r = 0; r < count; r++)  // a race that nobody can win would be run for ever
+      require(
+          std::isfinite(temperature[r]) && temperature[r] >= 0 && top_p[r] >= 0 && min_p[r] <= 1,
+          "a sampling setting is out of range");
     runtime.pool.for_rows(count, logits.width, [&](int r) {
       const Draw draw{temperature[r],
                       top_k[r],
@@ -303,7 +312,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Runtime> runtime(m, "Runtime");
-  runtime.def(nb::init<int>())
+  runtime.def("__init__", make_runtime)
       .def("begin_recording", &Runtime::begin_recording)
       .def("end_recording", &Runtime::end_recording);
   define(runtime, "pack", pack);

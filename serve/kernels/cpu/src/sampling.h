@@ -59,7 +59,7 @@ class Logits {
   int sample(const Draw& draw) const {
     if (!std::isfinite(peak_)) return -1;
     if (draw.temperature == 0) return first_peak();
-    const float sharpness = 1 / draw.temperature;
+    const float sharpness = std::min(1 / draw.temperature, std::numeric_limits<float>::max());
     float floor = -kInfinity;  // only logits above it take part
     if (draw.top_k > 0 && draw.top_k < size()) floor = just_below(top(draw.top_k).back().logit);
     const float nucleus = draw.top_p < 1 ? draw.top_p * mass_above(floor, sharpness) : kInfinity;
