@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from serve.config import Config
 from serve.outputs import RequestOutput
+from serve.rollouts import NamedTensors, Tags
 from serve.sampling_params import SamplingParams
-from serve.service import Service
+from serve.service import PauseMode, Service
 from serve.text.frontend import Prompt
 from serve.text.tokenizer import Message
 
@@ -27,13 +28,17 @@ class AsyncLLM:
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the whole output so far, each time that it has grown.
 
         Cancelling the task or closing the generator aborts the request.
         """
         prepare = self._service.frontend.prepare
-        generation = await asyncio.to_thread(prepare, prompt, sampling_params, request_id)
+        generation = await asyncio.to_thread(
+            prepare, prompt, sampling_params, request_id, priority=priority
+        )
         async with aclosing(self._service.stream([generation])) as outputs:
             async for _, output in outputs:
                 yield output
@@ -57,11 +62,40 @@ class AsyncLLM:
         """End a request early. Its last output has the finish reason "abort"."""
         self._service.abort(request_id)
 
+    async def pause_generation(self, mode: PauseMode = "abort") -> None:
+        """Open requests end (abort), or wait without their KV (retract) or with it (in_place)."""
+        await asyncio.to_thread(self._service.pause, mode)
+
+    async def continue_generation(self) -> None:
+        await asyncio.to_thread(self._service.rollouts.resume)
+
+    async def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        """This and the four below are as in `LLM`. Open requests keep their tokens and go on."""
+        update = self._service.rollouts.update_from_disk
+        return await asyncio.to_thread(update, str(model_path), weight_version)
+
+    async def update_weights_from_tensor(
+        self, named_tensors: NamedTensors, weight_version: str | None = None
+    ) -> str:
+        update = self._service.rollouts.update_from_tensors
+        return await asyncio.to_thread(update, named_tensors, weight_version)
+
+    async def flush_cache(self) -> None:
+        await asyncio.to_thread(self._service.rollouts.flush_cache)
+
+    async def release_memory_occupation(self, tags: Tags = None) -> None:
+        await asyncio.to_thread(self._service.rollouts.release_memory, tags)
+
+    async def resume_memory_occupation(self, tags: Tags = None) -> None:
+        await asyncio.to_thread(self._service.rollouts.occupy_memory, tags)
+
     def get_default_sampling_params(self) -> SamplingParams:
         return self._service.frontend.default_params
 
     def close(self) -> None:
-        """End the engine's process. Open requests raise EngineError."""
+        """End the workers. Open requests raise EngineError."""
         self._service.close()
 
     def __enter__(self) -> Self:

@@ -4,11 +4,18 @@ import difflib
 import math
 import types
 from dataclasses import dataclass, field, fields
+from os import PathLike
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from serve.errors import StartupError
 
 MAX_BLOCK_SIZE = 256
+_NEEDS = (
+    ("attention_sinks", "attention_window"),
+    ("enable_eplb", "enable_expert_parallel"),
+    ("kv_cache_dir", "enable_prefix_caching"),
+    ("kv_offloading_size", "enable_prefix_caching"),
+)
 
 
 def _option(default: Any, description: str) -> Any:
@@ -43,12 +50,23 @@ class Config:
     gpu_memory_utilization: float = _option(0.9, "share of a GPU's memory to use in all")
     block_size: int = _option(16, "tokens in a KV block")
     enable_prefix_caching: bool = _option(True, "reuse the KV of prompts that start alike")
+    kv_offloading_size: float | None = _option(
+        None, "GiB of evicted KV to keep in kv_cache_dir or, without one, in host memory"
+    )
+    kv_cache_dir: str | None = _option(None, "a folder that keeps evicted KV, across restarts too")
+    attention_window: int | None = _option(
+        None, "attend only to this many latest tokens and the sinks; it changes outputs"
+    )
+    attention_sinks: int | None = _option(None, "first tokens that stay in view beside the window")
     max_model_len: int | None = _option(
         None, "most tokens in a prompt and its output; by default the model's own limit"
     )
     max_num_seqs: int = _option(256, "most sequences running at once")
     max_num_batched_tokens: int | None = _option(
         None, "most tokens computed in one step; by default it follows the device"
+    )
+    speculative_config: dict[str, Any] | None = _option(
+        None, 'guess tokens ahead, as in {"method": "ngram", "num_speculative_tokens": 8}'
     )
     enforce_eager: bool = _option(False, "call each kernel from Python instead of replaying steps")
     batch_invariant: bool = _option(False, "the same answer in any batch on GPUs too, at some cost")
@@ -58,6 +76,7 @@ class Config:
     enable_expert_parallel: bool = _option(
         False, "give each tensor-parallel worker whole experts instead of a slice of each"
     )
+    enable_eplb: bool = _option(False, "move experts between workers to even out their load")
     distributed_executor_backend: Literal["mp", "ray"] | None = _option(
         None, "mp runs workers as processes on this machine; ray places them on a Ray cluster"
     )
@@ -68,6 +87,12 @@ class Config:
     def ranks_per_replica(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    @property
+    def distributed(self) -> bool:
+        """Whether the model must run in processes of its own."""
+        ranks = self.ranks_per_replica * self.data_parallel_size
+        return ranks > 1 or self.distributed_executor_backend is not None
+
     @classmethod
     def from_options(cls, model: object, options: dict[str, Any]) -> Self:
         known = [option.name for option in fields(cls)]
@@ -75,6 +100,8 @@ class Config:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
             raise TypeError(f"There is no option {name!r}. {hint}")
+        for name, value in options.items():
+            options[name] = str(value) if isinstance(value, PathLike) else value
         return cls(str(model), **options)
 
     def __post_init__(self) -> None:
@@ -89,6 +116,16 @@ class Config:
         if self.block_size > MAX_BLOCK_SIZE:
             raise StartupError(
                 f"block_size can be {MAX_BLOCK_SIZE} at most, not {self.block_size}."
+            )
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        for option, needed in _NEEDS:
+            if getattr(self, option) and not getattr(self, needed):
+                raise StartupError(f"{option} needs {needed} too.")
+        if self.enable_eplb and self.batch_invariant:
+            raise StartupError(
+                "enable_eplb cannot go with batch_invariant: moving an expert changes rounding."
             )
 
 
@@ -107,6 +144,6 @@ def _check(name: str, value: Any, kind: Any) -> None:
         valid = type(value) in (int, float) and 0 < value < math.inf
         wanted = "a positive number"
     else:
-        valid, wanted = isinstance(value, kind), f"a {kind.__name__}"
+        valid, wanted = isinstance(value, get_origin(kind) or kind), f"a {kind.__name__}"
     if not valid:
         raise StartupError(f"{name} must be {wanted}, not {value!r}.")

@@ -1,25 +1,42 @@
-"""`LLM`: a list of prompts in, a list of outputs out, with the engine in the calling thread."""
+"""`LLM`: a list of prompts in, a list of outputs out. On one device, no process is started."""
 
+import logging
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from tqdm.auto import tqdm
 
 from serve.config import Config
-from serve.engine.loop import Engine
+from serve.engine.requests import Capacity, Request, Update
 from serve.errors import EngineError, RequestError
-from serve.models.description import describe_model
+from serve.models.description import ModelDescription, describe_model
 from serve.outputs import RequestOutput
+from serve.rollouts import NamedTensors, Rollouts, Tags
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend, Prompt
 from serve.text.generation import Generation
-from serve.text.grammar import Grammars
 from serve.text.tokenizer import Message, Tokenizer
+from serve.workers.controls import Control
+
+logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Backend(Protocol):
+    def add(self, requests: list[Request]) -> None: ...
+
+    def abort(self, ids: list[int]) -> None: ...
+
+    def poll(self) -> list[Update]: ...
+
+    def control(self, command: Control) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class LLM:
@@ -29,12 +46,10 @@ class LLM:
         config = Config.from_options(model, options)
         description = describe_model(config)
         tokenizer = Tokenizer(Path(description.folder))
-        from serve.workers.startup import start_engine  # PyTorch takes seconds to import
-
-        engine = start_engine(config, description)
-        self._engine: Engine | None = engine
-        self._frontend = Frontend(config, description, tokenizer, engine.executor.capacity)
-        self._grammars = Grammars(description)
+        self._backend, capacity = _start(config, description)
+        self._close_backend = weakref.finalize(self, self._backend.close)
+        self._frontend = Frontend(config, description, tokenizer, capacity)
+        self._rollouts = Rollouts(config, description, self._backend.control)
         self._lock = threading.Lock()
 
     def generate(
@@ -54,13 +69,11 @@ class LLM:
                 place = f"Prompt {index}: " if len(listed) > 1 else ""
                 raise RequestError(f"{place}{error}", error.param) from None
         with self._lock:
-            if self._engine is None:
+            if not self._close_backend.alive:
                 raise EngineError("This LLM is closed.")
-            try:
-                _run(self._engine, self._grammars, generations, use_tqdm)
-            except BaseException:  # Ctrl-C, above all: leave the engine fit for the next call
-                self._engine.reset()
-                raise
+            if not self._rollouts.state.holds_cache:
+                raise EngineError("Its memory is released. Call resume_memory_occupation first.")
+            _run(self._backend, generations, use_tqdm)
         return [generation.output() for generation in generations]
 
     def chat(
@@ -84,10 +97,39 @@ class LLM:
         """What is used when none are given: the model's own defaults, if it has any."""
         return self._frontend.default_params
 
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        """Return the new version. If the checkpoint is refused, the old weights stay."""
+        with self._lock:
+            return self._rollouts.update_from_disk(str(model_path), weight_version)
+
+    def update_weights_from_tensor(
+        self, named_tensors: NamedTensors, weight_version: str | None = None
+    ) -> str:
+        """Replace some or all weights. Tensors are whole, and named as in a checkpoint."""
+        with self._lock:
+            return self._rollouts.update_from_tensors(named_tensors, weight_version)
+
+    def flush_cache(self) -> None:
+        """Forget the cached prefixes, in every tier."""
+        with self._lock:
+            self._rollouts.flush_cache()
+
+    def release_memory_occupation(self, tags: Tags = None) -> None:
+        """Free the "kv_cache", or it and the "weights", until they are resumed."""
+        with self._lock:
+            self._rollouts.release_memory(tags)
+
+    def resume_memory_occupation(self, tags: Tags = None) -> None:
+        with self._lock:
+            self._rollouts.occupy_memory(tags)
+
     def close(self) -> None:
         """Free the weights and the KV cache."""
         with self._lock:
-            self._engine = None
+            self._close_backend()
+            self._frontend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,26 +146,47 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
     return params
 
 
-def _run(engine: Engine, grammars: Grammars, generations: list[Generation], use_tqdm: bool) -> None:
-    owners = {}
-    for generation in generations:
-        for request in generation.requests:
-            owners[request.id] = generation
-            engine.add(request, grammars.constraint(request) if request.grammar else None)
+def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:
+    """Both imports take time, and a bare GPU image may lack what the second needs."""
+    if not config.distributed:
+        from serve.workers.startup import InlineEngine
+
+        inline = InlineEngine(config, model)
+        return inline, inline.engine.executor.capacity
+    from serve.cluster.supervisor import Supervisor
+
+    supervisor = Supervisor(config, streaming=False)
+    try:
+        supervisor.load(model)
+        return supervisor, supervisor.wait_until_ready()
+    except BaseException:
+        supervisor.close()
+        raise
+
+
+def _run(backend: _Backend, generations: list[Generation], use_tqdm: bool) -> None:
+    owners = {request.id: each for each in generations for request in each.requests}
+    bar = tqdm(total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm)
     generated = 0
-    with tqdm(
-        total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm
-    ) as bar:
-        while engine.busy:
-            finished = set()
-            for update in engine.step():
-                generation = owners[update.id]
+    try:
+        backend.add([request for each in generations for request in each.requests])
+        while owners:
+            finished = 0
+            for update in backend.poll():
+                if not (generation := owners.get(update.id)):
+                    continue
                 generated += len(update.token_ids)
                 if stopped := generation.apply(update):
-                    engine.abort(update.id)
-                if (stopped or update.finish_reason) and not generation.unfinished:
-                    finished.add(generation)
+                    backend.abort([update.id])
+                if update.error:
+                    logger.warning("Request %s failed. %s", generation.request_id, update.error)
+                if stopped or update.finish_reason:
+                    del owners[update.id]
+                    finished += not generation.unfinished
             if use_tqdm:
                 rate = generated / max(bar.format_dict["elapsed"], 1e-3)
                 bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
-                bar.update(len(finished))
+                bar.update(finished)
+    finally:
+        bar.close()
+        backend.abort(list(owners))

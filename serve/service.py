@@ -1,11 +1,11 @@
-"""An engine process and its open requests, as `AsyncLLM` and the HTTP server both use them."""
+"""A supervised engine and its open requests, as `AsyncLLM` and the HTTP server both use them."""
 
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol, get_args
 
 from serve.config import Config
 from serve.engine.requests import Request, Update
@@ -13,9 +13,12 @@ from serve.engine.stats import Stats
 from serve.errors import EngineError, RequestError
 from serve.models.description import describe_model
 from serve.outputs import FinishReason, RequestOutput
+from serve.rollouts import Rollouts
 from serve.text.frontend import Frontend
 from serve.text.generation import Generation
 from serve.text.tokenizer import Tokenizer
+
+PauseMode = Literal["abort", "retract", "in_place"]
 
 
 class Observer(Protocol):
@@ -34,6 +37,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.changed: dict[Generation, None] = {}
+        self.error = ""
         self.woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
@@ -46,32 +50,37 @@ class _Reader:
 
 class Service:
     def __init__(self, config: Config) -> None:
-        from serve.workers.engine_process import EngineProcess  # it needs msgspec
+        from serve.cluster.supervisor import Supervisor  # it needs msgspec
 
-        self._engine = EngineProcess()
+        self._engine = Supervisor(config, streaming=True)
         try:
             model = describe_model(config)
-            self._engine.load(config, model)
+            self._engine.load(model)
             tokenizer = Tokenizer(Path(model.folder))
             self.frontend = Frontend(config, model, tokenizer, self._engine.wait_until_ready())
         except BaseException:
             self._engine.close()
             raise
-        self.failure: str | None = None  # why it can serve no more
+        self.rollouts = Rollouts(config, model, self._engine.control)
         self.observers: list[Observer] = []
         self._open: dict[int, tuple[Generation, _Reader]] = {}  # by sequence id
         self._names: dict[str, Generation] = {}
-        self._lock = threading.Lock()  # over all of the above, and the generations
+        self._lock = threading.Lock()  # over the three above, and the generations
         threading.Thread(target=self._receive, name="lockstep-updates", daemon=True).start()
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can serve no more."""
+        return self._engine.failure
 
     @property
     def trouble(self) -> str | None:
         """Why it cannot serve just now."""
-        return self.failure
+        return self._engine.trouble
 
     @property
     def stats(self) -> Stats:
-        return Stats(running=len(self._open), blocks=self.frontend.capacity.num_blocks)
+        return self._engine.stats
 
     async def stream(
         self, generations: Sequence[Generation]
@@ -100,9 +109,23 @@ class Service:
             self._open[running[0]][1].notify(generation)
         self._engine.abort(running)
 
+    def abort_all(self) -> None:
+        with self._lock:
+            names = list(self._names)
+        for name in names:
+            self.abort(name)
+
+    def pause(self, mode: PauseMode) -> None:
+        """Blocks until no step is running."""
+        if mode not in get_args(PauseMode):
+            raise RequestError(f"mode is one of {', '.join(get_args(PauseMode))}.", "mode")
+        self.rollouts.pause(retract=mode == "retract")
+        if mode == "abort":
+            self.abort_all()
+
     def close(self) -> None:
-        self.failure = self.failure or "The engine was closed."
         self._engine.close()
+        self.frontend.close()
 
     def _start(self, generations: Sequence[Generation], reader: _Reader) -> None:
         with self._lock:
@@ -117,16 +140,14 @@ class Service:
                     self._open[request.id] = generation, reader
                     for observer in self.observers:
                         observer.submitted(request)
-        self._engine.add([request for each in generations for request in each.requests])
+            self._engine.add([request for each in generations for request in each.requests])
 
     def _collect(self, reader: _Reader) -> list[tuple[Generation, RequestOutput]]:
         with self._lock:
             changed, reader.changed = reader.changed, {}
             reader.woken.clear()
-            if self.failure and any(generation.unfinished for generation in changed):
-                raise EngineError(self.failure)
-            if any(generation.failed for generation in changed):
-                raise EngineError("The model's logits for this request were not finite.")
+            if reader.error:
+                raise EngineError(reader.error)
             return [(generation, generation.output()) for generation in changed]
 
     def _forget(self, generations: Sequence[Generation]) -> None:
@@ -147,27 +168,31 @@ class Service:
 
     def _receive(self) -> None:
         try:
-            for updates in self._engine.updates():
-                stopped = []
-                with self._lock:
-                    for update in updates:
-                        generation, reader = self._open.get(update.id, (None, None))
-                        if generation and reader and update.id in generation.unfinished:
-                            if generation.apply(update):
-                                stopped.append(update.id)
-                            for observer in self.observers:
-                                observer.advanced(update)
-                            if update.id not in generation.unfinished:
-                                self._report_finished([update.id], update.finish_reason or "stop")
-                            reader.notify(generation)
-                if stopped:
-                    self._engine.abort(stopped)
+            with suppress(EngineError):
+                while True:
+                    updates = self._engine.poll()
+                    with self._lock:
+                        stopped = [update.id for update in updates if self._apply(update)]
+                    if stopped:
+                        self._engine.abort(stopped)
         finally:
             self._engine.close()
             with self._lock:
-                self.failure = (
-                    self.failure or f"No answer can come: {self._engine.cause_of_death()}."
-                )
                 for generation, reader in self._open.values():
                     if generation.unfinished:
+                        reader.error = self.failure or ""
                         reader.notify(generation)
+
+    def _apply(self, update: Update) -> bool:
+        """Return whether a stop string has ended the sequence."""
+        generation, reader = self._open.get(update.id, (None, None))
+        if not (generation and reader and update.id in generation.unfinished):
+            return False
+        stopped = generation.apply(update)
+        for observer in self.observers:
+            observer.advanced(update)
+        if stopped or update.finish_reason:
+            self._report_finished([update.id], update.finish_reason or "stop")
+        reader.error = reader.error or update.error
+        reader.notify(generation)
+        return stopped

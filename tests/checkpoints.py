@@ -1,7 +1,10 @@
 """Tiny random checkpoints saved by transformers, and transformers as their oracle."""
 
+import shutil
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,3 +97,14 @@ def random_prompt(length, seed=0, vocab_size=VOCAB_SIZE):
 def answer(result):
     """Everything about a result that must be the same every time."""
     return [(out.token_ids, out.logprobs, out.text) for out in result.outputs]
+
+
+def shaken_copy(folder, target, drop=None, change=None):
+    """The same model with other weights: each tensor `change`d, by default at random."""
+    torch.manual_seed(1)
+    change = change or (lambda _, tensor: tensor + 0.03 * torch.randn_like(tensor))
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: change(name, each.clone()) for name, each in tensors.items() if name != drop}
+    save_file(changed, target / "model.safetensors")
+    return target

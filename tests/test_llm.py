@@ -140,7 +140,7 @@ def test_with_prefix_caching_off_only_one_prompts_samples_share(tiny):
     params = SamplingParams(n=4, max_tokens=8, ignore_eos=True)
     results = llm.generate([random_prompt(129)] * 2, params, use_tqdm=False)
     assert [result.num_cached_tokens for result in results] == [0, 0]
-    assert llm._engine.scheduler.num_preemptions == 0
+    assert llm._backend.engine.scheduler.totals.preemptions == 0
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_an_interrupted_call_leaves_no_half_written_cache(tiny, llm, monkeypatch
 
     interrupted, prompt = LLM(tiny), random_prompt(50)
     with monkeypatch.context() as patch:
-        patch.setattr(interrupted._engine.executor, "submit", interrupt)
+        patch.setattr(interrupted._backend.engine.executor, "submit", interrupt)
         with pytest.raises(KeyboardInterrupt):
             complete(interrupted, prompt)
     assert complete(interrupted, prompt) == complete(llm, prompt)

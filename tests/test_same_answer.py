@@ -64,9 +64,9 @@ def test_from_a_warm_prefix_cache(folder, alone):
 def test_after_preemption_with_steps_in_flight(folder, alone, depth):
     block_bytes = 16 * 2 * 2 * 2 * 12 * 2
     llm = LLM(folder, kv_cache_memory_bytes=22 * block_bytes)
-    llm._engine.executor.depth = depth
+    llm._backend.engine.executor.depth = depth
     assert answer(run(llm, OTHERS[:3])) == alone
-    assert llm._engine.scheduler.num_preemptions > 0
+    assert llm._backend.engine.scheduler.totals.preemptions > 0
 
 
 @pytest.mark.parametrize("threads", ["1", "2", "5"])
@@ -85,3 +85,25 @@ def test_when_the_same_tokens_are_scored_as_a_prompt(folder, alone):
     params = SamplingParams(max_tokens=0, prompt_logprobs=4)
     scored = LLM(folder, max_num_batched_tokens=200).generate(whole, params, use_tqdm=False)[0]
     assert scored.prompt_logprobs[-len(tokens) :] == logprobs
+
+
+@pytest.mark.parametrize("temperature", [0, 0.4])
+def test_with_speculation(folder, temperature):
+    # Few tokens are likely, so that n-grams recur and some drafts are right.
+    bias = dict.fromkeys(range(5, 7), 12)
+    params = replace(PARAMS, temperature=temperature, logit_bias=bias, max_tokens=150)
+    llm = LLM(folder, speculative_config={"method": "ngram", "prompt_lookup_min": 1})
+    assert answer(run(llm, OTHERS[:2], params=params)) == answer(run(LLM(folder), params=params))
+    stats = llm._backend.engine.stats
+    assert 10 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantization": "int8"}, {"quantization": "int4", "kv_cache_dtype": "int8"}],
+    ids=str,
+)
+def test_when_quantized(folder, alone, options):
+    quantized = answer(run(LLM(folder, **options)))
+    crowded = LLM(folder, max_num_batched_tokens=29, **options)
+    assert answer(run(crowded, OTHERS[:20], OTHERS[20:])) == quantized != alone

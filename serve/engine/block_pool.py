@@ -1,6 +1,7 @@
 """KV blocks: who holds each one, what is in it, and which to give up next."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class BlockPool:
@@ -9,8 +10,9 @@ class BlockPool:
     Nothing is stored for a block before its first use, so a pool of any size starts at once.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, on_eviction: Callable[[bytes, int], None]) -> None:
         self.num_blocks = num_blocks
+        self._on_eviction = on_eviction
         self._holders: list[int] = []  # a count for each block used so far
         self._empty: list[int] = []  # free, with nothing worth keeping
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free but keyed, oldest first
@@ -27,6 +29,10 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def evictable(self) -> list[tuple[bytes, int]]:
+        """The keys and blocks that are kept only as a cache, oldest first."""
+        return [(self._keys[block], block) for block in self._evictable]
+
     def hold(self, block: int) -> None:
         self._evictable.pop(block, None)
         self._holders[block] += 1
@@ -40,6 +46,7 @@ class BlockPool:
             self._holders.append(0)
         else:
             block, _ = self._evictable.popitem(last=False)
+            self._on_eviction(self._keys[block], block)
             self._forget(block)
         self._holders[block] = 1
         return block

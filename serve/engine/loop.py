@@ -1,27 +1,54 @@
 """The step loop: keep the executor supplied, and hand its results back to the scheduler."""
 
+import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
+from serve.engine.budget import Pacer, even_share
+from serve.engine.drafters import Drafter
+from serve.engine.kv_manager import KVManager
+from serve.engine.offload import Offload
+from serve.engine.plan import Plan
 from serve.engine.requests import Constraint, Request, Update
-from serve.engine.scheduler import Plan, Scheduler
-from serve.engine.steps import Executor, StepResult
+from serve.engine.scheduler import Scheduler
+from serve.engine.stats import Stats
+from serve.engine.steps import Executor, Step, StepResult
+
+_FETCH_PATIENCE = 0.05  # seconds to wait for a tier before looking for new requests
+_SAVED_AT_ONCE = 64  # blocks
 
 
 class Engine:
-    def __init__(self, executor: Executor, prefix_caching: bool) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        prefix_caching: bool,
+        new_drafter: Callable[[], Drafter] | None = None,
+        pacer: Pacer | None = None,
+    ) -> None:
         self.executor = executor
-        self._prefix_caching = prefix_caching
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget all requests and cached blocks. After a broken-off step, neither is sound."""
-        self.scheduler = Scheduler(self.executor.capacity, self._prefix_caching)
+        self.paused = False
+        self._prefix_caching, self._new_drafter, self._pacer = prefix_caching, new_drafter, pacer
         self._in_flight: deque[tuple[Plan, Callable[[], StepResult]]] = deque()
+        self._step_began = 0.0
+        self.scheduler = self._new_scheduler(Offload())
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        has_work = bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self._in_flight) or (has_work and not self.paused)
+
+    @property
+    def stats(self) -> Stats:
+        scheduler, pool = self.scheduler, self.scheduler.kv.pool
+        return replace(
+            scheduler.totals,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            blocks_used=pool.num_blocks - pool.num_free,
+            blocks=pool.num_blocks,
+        )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self.scheduler.add(request, constraint)
@@ -31,9 +58,75 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Fill the queue of steps in flight, then wait for the oldest."""
-        while len(self._in_flight) < self.executor.depth and (plan := self.scheduler.schedule()):
+        offload = self.scheduler.kv.offload
+        if not self._in_flight:
+            self._step_began = time.monotonic()
+        while (
+            not self.paused
+            and len(self._in_flight) < self.executor.depth
+            and (plan := self.scheduler.schedule(self._budget()))
+        ):
+            offload.attach(plan.step)
             self._in_flight.append((plan, self.executor.submit(plan.step)))
         if not self._in_flight:
+            offload.wait_for_fetch(_FETCH_PATIENCE)
             return []
+        return self._complete_oldest()
+
+    def drain(self) -> list[Update]:
+        """Finish the steps in flight. The methods below need that done first."""
+        return [update for _ in range(len(self._in_flight)) for update in self._complete_oldest()]
+
+    def forget_kv(self, offload: Offload) -> None:
+        """Start again with an empty pool. Sequences keep their tokens, and compute them again."""
+        self.scheduler.retract()
+        for sequence in self.scheduler.waiting:
+            if sequence.prompt_logprobs:  # the weights may be changing
+                sequence.prompt_logprobs = []
+        self.scheduler.kv = self._new_kv(offload)
+
+    def save_kv(self) -> None:
+        """Copy the pool's cached blocks to the tiers that last. No step can follow."""
+        self.scheduler.retract()
+        kv = self.scheduler.kv
+        for tier in filter(lambda tier: tier.lasting and tier.max_blocks, kv.offload.close()):
+            cached = kv.pool.evictable()[-tier.max_blocks :]
+            for start in range(0, len(cached), _SAVED_AT_ONCE):
+                keys, blocks = zip(*cached[start : start + _SAVED_AT_ONCE], strict=True)
+                result = self.executor.submit(Step(evictions=list(blocks)))()
+                for key, contents in zip(keys, result.evicted, strict=True):
+                    tier.put(key, contents)
+
+    def reset(self) -> None:
+        """Forget all requests and the pool. After a broken-off step, neither is sound."""
+        broken = self.scheduler
+        broken.kv.offload.forget_moves()
+        self._in_flight.clear()
+        self.scheduler = self._new_scheduler(broken.kv.offload)
+        self.scheduler.weight_version = broken.weight_version
+
+    def _budget(self) -> int:
+        budget = self.executor.capacity.max_num_batched_tokens
+        if self.executor.stages > 1:
+            in_flight = sum(sum(plan.step.counts) for plan, _ in self._in_flight)
+            budget = min(budget, even_share(self.scheduler, in_flight, self.executor.depth) or 1)
+        if self._pacer and (limit := self._pacer.limit(self.scheduler)):
+            budget = min(budget, limit)
+        return budget
+
+    def _complete_oldest(self) -> list[Update]:
         plan, wait = self._in_flight.popleft()
-        return self.scheduler.complete(plan, wait())
+        result = wait()
+        began, self._step_began = self._step_began, time.monotonic()
+        if self._pacer:
+            self._pacer.record(plan, self._step_began - began)
+        self.scheduler.kv.offload.collect(result)
+        if result.expert_tokens:
+            self.scheduler.totals.expert_tokens = result.expert_tokens
+        return self.scheduler.complete(plan, result)
+
+    def _new_scheduler(self, offload: Offload) -> Scheduler:
+        return Scheduler(self._new_kv(offload), self.executor.stages > 1, self._new_drafter)
+
+    def _new_kv(self, offload: Offload) -> KVManager:
+        return KVManager(self.executor.capacity, self._prefix_caching, offload)

@@ -4,52 +4,63 @@ There are no phases. A sequence has known tokens and computed tokens, and a step
 budget on closing that gap. Prefill, chunked prefill, prefix hits and decode are all this rule.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable
 
+from serve.engine.drafters import Drafter
 from serve.engine.kv_manager import KVManager
-from serve.engine.requests import Capacity, Constraint, Request, TokenLogprobs, Update
+from serve.engine.plan import Plan
+from serve.engine.requests import Constraint, Request, Update
 from serve.engine.sequence import NO_SLOT, Sequence
-from serve.engine.steps import NO_TOKEN, Admission, Step, StepResult
+from serve.engine.stats import Stats
+from serve.engine.steps import NO_TOKEN, StepResult
+from serve.engine.waiting import WaitingQueue
 from serve.outputs import FinishReason
 
-
-@dataclass(slots=True)
-class Plan:
-    """A step, and whom it is for."""
-
-    budget: int
-    step: Step = field(default_factory=Step)
-    sequences: list[Sequence] = field(default_factory=list)
-    runs: list[int] = field(default_factory=list)  # each one's `run` when it was planned
+_NO_TOKEN_ERROR = "No token could be drawn: the logits were not finite, or the grammar allows none."
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
-        self.kv = KVManager(capacity.num_blocks, capacity.block_size, prefix_caching)
-        # Both are in order of arrival, and all who run arrived before all who wait.
-        self.running: dict[int, Sequence] = {}
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.num_preemptions = 0
-        self._token_budget = capacity.max_num_batched_tokens
-        self._free_slots = list(reversed(range(capacity.max_num_seqs)))
+    def __init__(
+        self, kv: KVManager, pipelined: bool, new_drafter: Callable[[], Drafter] | None
+    ) -> None:
+        self.kv = kv
+        self.running: dict[int, Sequence] = {}  # in order of admission
+        self.waiting = WaitingQueue()
+        self.totals = Stats()
+        self.weight_version = "default"
+        self._pipelined, self._new_drafter = pipelined, new_drafter
+        self._free_slots = list(reversed(range(kv.capacity.max_num_seqs)))
 
-    def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        self.waiting[request.id] = Sequence.start(request, constraint)
+    def add(self, request: Request, constraint: Constraint | None) -> None:
+        sequence = Sequence.start(request, constraint)
+        if self._new_drafter and not constraint:
+            sequence.drafter = self._new_drafter()
+        self.waiting.add(sequence)
 
     def abort(self, request_id: int) -> None:
         if request_id in self.running:
             self._stop(self.running[request_id])
         else:
-            self.waiting.pop(request_id, None)
+            self.waiting.discard(request_id)
 
-    def schedule(self) -> Plan | None:
-        """Spend one token budget: running sequences first, then the queue."""
-        plan = Plan(self._token_budget)
-        preemptions = self.num_preemptions
+    def retract(self) -> None:
+        """Send every running sequence back to the queue, with its tokens but without its KV."""
+        for sequence in list(self.running.values()):
+            self._stop(sequence)
+            self.waiting.add(sequence)
+
+    def schedule(self, budget: int) -> Plan | None:
+        """Spend one token budget: running sequences first, then the queue, then guesses."""
+        plan = Plan(budget)
+        preemptions = self.totals.preemptions
         self._advance_running(plan)
-        if self.num_preemptions == preemptions:  # otherwise admitting would only evict again
+        if self.totals.preemptions == preemptions:  # otherwise admitting would only evict again
             self._admit_waiting(plan)
+        if self._pipelined:
+            plan.hand_back_samples()
+        if self._new_drafter:
+            self._add_drafts(plan)
         return plan if plan.sequences else None
 
     def complete(self, plan: Plan, result: StepResult) -> list[Update]:
@@ -59,103 +70,125 @@ class Scheduler:
             sequence = sequences[entry]
             if sequence.run == runs[entry] and (known := sequence.prompt_logprobs) is not None:
                 known += scores[len(known) - step.starts[entry] :]
-        return [
-            self._append(sequences[entry], result.token_ids[row], result.logprobs.get(row))
-            for row, entry in enumerate(step.sampled)
-            if sequences[entry].run == runs[entry]
-        ]
+        updates, row = [], 0
+        for entry in step.sampled:
+            draft = step.drafts.get(entry, [])
+            if sequences[entry].run == runs[entry]:
+                count = self._verify(sequences[entry], draft, result, row) if draft else 1
+                updates.append(self._append(sequences[entry], result, range(row, row + count)))
+            row += 1 + len(draft)
+        return updates
 
     def _advance_running(self, plan: Plan) -> None:
-        block_size = self.kv.block_size
         for sequence in list(self.running.values()):
             if not plan.budget or sequence.slot == NO_SLOT:  # it was preempted, as were the rest
                 return
-            if sequence.pending and len(sequence.tokens) + sequence.pending >= sequence.max_length:
-                continue  # its last token is on the way
-            if sequence.pending and sequence.constraint:
-                continue  # what may come next depends on the token that is on the way
-            if sequence.computed < len(sequence.blocks) * block_size or self._grow(sequence, plan):
+            if (not sequence.pending or self._may_run_ahead(sequence)) and self._make_room(
+                sequence, plan.budget
+            ):
                 self._advance(sequence, plan)
 
-    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
-        """Find it another block. The newest sequence gives way, so the oldest always advances."""
-        while not self.kv.grow(sequence):
+    def _may_run_ahead(self, sequence: Sequence) -> bool:
+        """Whether its next step can be planned before we know the token that is on the way."""
+        depends_on_token = self._pipelined or sequence.constraint or sequence.drafter
+        return (
+            not depends_on_token and len(sequence.tokens) + sequence.pending < sequence.max_length
+        )
+
+    def _make_room(self, sequence: Sequence, budget: int) -> bool:
+        """The newest sequence gives way, so the oldest always advances."""
+        wanted = min(len(sequence.tokens) + sequence.pending - sequence.computed, budget)
+        while not self.kv.reserve(sequence, wanted):
             newest = next(reversed(self.running.values()))
-            self._preempt(newest)
+            # Its tokens in flight are dropped. Sampling is stateless, so they will come again.
+            self._stop(newest)
+            self.waiting.add(newest)
+            self.totals.preemptions += 1
             if newest is sequence:
                 return False
-        plan.step.new_blocks.extend((sequence.slot, len(sequence.blocks) - 1, sequence.blocks[-1]))
         return True
 
     def _admit_waiting(self, plan: Plan) -> None:
         while self.waiting and self._free_slots and plan.budget:
-            sequence = next(iter(self.waiting.values()))
+            sequence = self.waiting.first()
             if not self.kv.admit(sequence):
                 return
-            request = sequence.request
-            self.running[request.id] = self.waiting.pop(request.id)
-            slot = sequence.slot = self._free_slots.pop()
-            if sequence.num_cached_tokens is None:
+            self.waiting.discard(sequence.request.id)
+            self.running[sequence.request.id] = sequence
+            sequence.slot = self._free_slots.pop()
+            if not sequence.run:
                 sequence.num_cached_tokens = sequence.computed
-            output = sequence.tokens[len(request.prompt) :]
-            plan.step.admissions.append(Admission(slot, request, output))
-            for index, block in enumerate(sequence.blocks):
-                plan.step.new_blocks.extend((slot, index, block))
+                sequence.queue_seconds = time.monotonic() - sequence.arrival
+                self.totals.prefix_queries += len(sequence.tokens)
+                self.totals.prefix_hits += sequence.computed
+            plan.admit(sequence)
             self._advance(sequence, plan)
 
     def _advance(self, sequence: Sequence, plan: Plan) -> None:
-        step, start, entry = plan.step, sequence.computed, len(plan.sequences)
-        count = len(sequence.tokens) + sequence.pending - start
-        if count <= plan.budget:
-            step.sampled.append(entry)
-            sequence.pending += 1
-            if sequence.constraint:
-                output = sequence.tokens[len(sequence.request.prompt) :]
-                step.masks[entry] = sequence.constraint.allowed(output)
-        else:
-            count = plan.budget
-        if sequence.prompt_logprobs is not None and start < len(sequence.request.prompt) - 1:
-            step.scored.append(entry)
-        step.slots.append(sequence.slot)
-        step.starts.append(start)
-        step.counts.append(count)
-        plan.sequences.append(sequence)
-        plan.runs.append(sequence.run)
-        plan.budget -= count
-        sequence.computed += count
-        if sequence.computed // self.kv.block_size > sequence.num_published:
+        block_size = self.kv.capacity.block_size
+        plan.advance(sequence, len(sequence.blocks) * block_size)
+        if sequence.computed // block_size > sequence.num_published:
             self.kv.publish(sequence)
 
-    def _append(self, sequence: Sequence, token: int, logprobs: TokenLogprobs | None) -> Update:
-        request, tokens = sequence.request, [token]
+    def _add_drafts(self, plan: Plan) -> None:
+        """Only while the step is so small that more tokens cost next to nothing."""
+        spare = self.kv.capacity.cheap_tokens - sum(plan.step.counts)
+        for entry in plan.step.sampled:
+            sequence = plan.sequences[entry]
+            limit = min(spare, sequence.max_length - len(sequence.tokens) - 1)
+            if sequence.drafter and limit > 0:
+                draft = sequence.drafter.propose(sequence.tokens, limit)
+                if draft := draft[: self.kv.extend(sequence, len(draft))]:
+                    plan.add_draft(entry, draft)
+                    spare -= len(draft)
+
+    def _verify(self, sequence: Sequence, draft: list[int], result: StepResult, row: int) -> int:
+        """How many samples hold: each one that a guess equals makes the next one valid too."""
+        accepted = 0
+        while accepted < len(draft) and draft[accepted] == result.token_ids[row + accepted]:
+            accepted += 1
+        sequence.computed -= len(draft) - accepted
+        if sequence.drafter:
+            sequence.drafter.learn(len(draft), accepted)
+        self.totals.drafts += 1
+        self.totals.draft_tokens += len(draft)
+        self.totals.accepted_tokens += accepted
+        return accepted + 1
+
+    def _append(self, sequence: Sequence, result: StepResult, rows: range) -> Update:
+        request, tokens = sequence.request, []
         reason: FinishReason | None = None
-        if token == NO_TOKEN:
-            tokens, reason = [], "error"
-        elif not request.max_tokens:  # only its prompt was wanted
-            tokens, reason = [], "length"
-        elif token in request.stop_token_ids:
-            reason = "stop"
-        elif len(sequence.tokens) + 1 == sequence.max_length:
-            reason = "length"
+        for row in rows:
+            if (token := result.token_ids[row]) == NO_TOKEN or not request.max_tokens:
+                reason = "error" if token == NO_TOKEN else "length"  # or only the prompt was wanted
+                break
+            tokens.append(token)
+            if token in request.stop_token_ids:
+                reason = "stop"
+                break
         sequence.tokens += tokens
         sequence.pending -= 1
+        if reason is None and len(sequence.tokens) == sequence.max_length:
+            reason = "length"
         if reason:
             self._stop(sequence)
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-        scores = [logprobs] if logprobs and tokens else None
-        cached = sequence.num_cached_tokens or 0
-        return Update(request.id, tokens, reason, cached, scores, prompt_logprobs)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Tokens still in flight are dropped. Sampling is stateless, so they will come again."""
-        self._stop(sequence)
-        self.waiting[sequence.request.id] = sequence
-        self.waiting.move_to_end(sequence.request.id, last=False)
-        self.num_preemptions += 1
+        scored = tokens and rows.start in result.logprobs
+        return Update(
+            request.id,
+            tokens,
+            reason,
+            sequence.num_cached_tokens,
+            [result.logprobs[row] for row in rows[: len(tokens)]] if scored else None,
+            prompt_logprobs,
+            sequence.queue_seconds,
+            self.weight_version,
+            _NO_TOKEN_ERROR if reason == "error" else "",
+        )
 
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self.kv.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pending = NO_SLOT, 0
+        sequence.slot, sequence.pending, sequence.num_announced = NO_SLOT, 0, 0
         sequence.run += 1

@@ -1,10 +1,13 @@
 """The engine's record of one sequence. Nothing about it lives only on a worker."""
 
+import time
 from dataclasses import dataclass, field
 
+from serve.engine.drafters import Drafter
 from serve.engine.requests import Constraint, Request, TokenLogprobs
 
 NO_SLOT = -1
+NO_BLOCK = -1
 
 
 @dataclass(slots=True, eq=False)
@@ -13,21 +16,29 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output so far
     max_length: int
     constraint: Constraint | None
+    prompt_logprobs: list[TokenLogprobs] | None  # so far; None if not wanted, or delivered
+    drafter: Drafter | None = None
     computed: int = 0  # positions whose KV is written, or will be by a step in flight
-    pending: int = 0  # tokens that steps in flight are sampling
+    pending: int = 0  # steps in flight that are sampling its next tokens
     slot: int = NO_SLOT
     run: int = 0  # counts the times it has stopped running, to tell stale results
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # NO_BLOCK for those behind its window
     block_keys: list[bytes] = field(default_factory=list)
+    num_announced: int = 0  # leading blocks that the workers know of
     num_published: int = 0  # leading blocks that others may share
-    num_cached_tokens: int | None = None  # at its first admission
-    prompt_logprobs: list[TokenLogprobs] | None = None  # so far; None if not wanted, or delivered
+    arrival: float = field(default_factory=time.monotonic)
+    # Both are set at its first admission.
+    num_cached_tokens: int = 0
+    queue_seconds: float = 0.0
 
     @classmethod
     def start(cls, request: Request, constraint: Constraint | None) -> "Sequence":
-        max_length = len(request.prompt) + request.max_tokens
-        scores: list[TokenLogprobs] | None = [] if request.score_prompt else None
-        return cls(request, list(request.prompt), max_length, constraint, prompt_logprobs=scores)
+        tokens, max_length = request.prompt + request.output, request.max_length
+        return cls(request, tokens, max_length, constraint, [] if request.score_prompt else None)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
 
     @property
     def reusable_tokens(self) -> int:

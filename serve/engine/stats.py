@@ -1,6 +1,7 @@
 """What an engine reports about itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from itertools import zip_longest
 
 
 @dataclass(slots=True)
@@ -19,3 +20,12 @@ class Stats:
     accepted_tokens: int = 0
     restarts: int = 0
     expert_tokens: list[list[int]] = field(default_factory=list)  # by layer and expert, if counted
+
+    def totals(self) -> "Stats":
+        return replace(self, running=0, waiting=0, blocks_used=0, blocks=0)
+
+    def __add__(self, other: "Stats") -> "Stats":
+        counts = [getattr(self, f.name) + getattr(other, f.name) for f in fields(self)[:-1]]
+        layers = zip_longest(self.expert_tokens, other.expert_tokens, fillvalue=())
+        experts = [list(map(sum, zip_longest(*pair, fillvalue=0))) for pair in layers]
+        return replace(Stats(*counts), expert_tokens=experts)

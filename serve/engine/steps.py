@@ -10,7 +10,7 @@ from typing import Protocol
 
 from serve.engine.requests import Capacity, Request, TokenLogprobs
 
-NO_TOKEN = -1  # sampled from logits that were not finite
+NO_TOKEN = -1  # sampled from logits that were not finite, or that a constraint ruled out
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,32 +22,41 @@ class Admission:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    # Before anything else, these blocks are read out, and then these are written.
+    evictions: list[int] = field(default_factory=list)
+    restores: dict[int, bytes] = field(default_factory=dict)
     admissions: list[Admission] = field(default_factory=list)
-    # Flat triples of (slot, index in its block table, block).
+    # Flat triples of (slot, index in its block table, block), and of (slot, position, token).
     new_blocks: list[int] = field(default_factory=list)
+    new_tokens: list[int] = field(default_factory=list)
     # One entry for each sequence: compute `count` tokens from position `start`.
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    # Indices into those entries. A sampled token stays in its slot for the next step to read.
+    # Indices of entries. A sampled token stays in its slot for the next step to read.
     sampled: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
-    masks: dict[int, bytes] = field(default_factory=dict)  # by entry; see `Constraint`
+    # By entry. Drafts are its last tokens, and a token is sampled before each of them too.
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    masks: dict[int, bytes] = field(default_factory=dict)  # see `Constraint`
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    token_ids: list[int]  # one for each of `Step.sampled`
+    token_ids: list[int]  # for each of `Step.sampled`, one more than it has drafts
     logprobs: dict[int, TokenLogprobs]  # by index into `token_ids`, for those who asked
     # For each of `Step.scored`, the prompt tokens that follow its computed positions.
     prompt_logprobs: list[list[TokenLogprobs]]
+    evicted: list[bytes] = field(default_factory=list)  # the contents of `Step.evictions`
+    expert_tokens: list[list[int]] = field(default_factory=list)  # now and then; see `Stats`
 
 
 class Executor(Protocol):
     """Runs steps in the order that they were submitted."""
 
     capacity: Capacity
+    stages: int  # a token sampled on the last stage reaches the first only through the engine
     depth: int  # how many steps it is worth having in flight
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
-        """Start a step, and return a function that waits for its result."""
+        """Start a step, and return a function that waits for its result. Call those in order."""

@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -31,21 +32,28 @@ class TensorSource(Protocol):
     def unmap(self) -> None:
         """Let go of the pages read so far, which would otherwise count as resident memory."""
 
+    def leave(self, *prefixes: str) -> None:
+        """Tensors whose names start so are for other ranks to read."""
+
     def check_all_read(self) -> None: ...
 
 
 class Checkpoint:
-    def __init__(self, files: list[Path], renames: Mapping[str, str]) -> None:
+    """Each of `patches` replaces some tensors of the files before it."""
+
+    def __init__(self, files: list[Path], patches: list[Path], renames: Mapping[str, str]) -> None:
         self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._places: dict[str, tuple[Path, str]] = {}  # our name -> the file, and its name there
         sizes: Counter[torch.dtype] = Counter()
-        for file in files:
+        for file in files + patches:
             names, reader = _open(file)
             for stored in names:
                 tensor = reader(stored)
                 sizes[tensor.dtype] += tensor.numel()
                 self._places[_renamed(stored, renames)] = file, stored
-        self._unread = set(self._places)
+        # A patch may fuse what the files keep apart, so only the newest must be used up.
+        newest = patches[-1:] or files
+        self._unread = {name for name, (file, _) in self._places.items() if file in newest}
         self.dtype = max(FLOAT_TYPES.values(), key=sizes.__getitem__)
 
     def __contains__(self, name: str) -> bool:
@@ -75,6 +83,10 @@ class Checkpoint:
         # A file in PyTorch's old format cannot be mapped, and would be read whole again.
         self._readers = {file: r for file, r in self._readers.items() if not _mappable(file)}
 
+    def leave(self, *prefixes: str) -> None:
+        if prefixes:
+            self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
     def check_all_read(self) -> None:
         # Older checkpoints store RoPE's frequencies, which follow from the config.
         if left := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
@@ -85,11 +97,10 @@ class Checkpoint:
 
 
 class RandomWeights:
-    """The same weights on every run, cut from one pool of noise so that they come quickly."""
+    """The same weights on every run and rank, cut from one pool of noise to be quick."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._generator = torch.Generator().manual_seed(0)
         self._noise = torch.empty(0, dtype=dtype)
 
     def __contains__(self, name: str) -> bool:
@@ -100,12 +111,15 @@ class RandomWeights:
             return torch.ones(shape, dtype=self.dtype)
         period, count = 1_000_003, torch.Size(shape).numel()  # a prime, so that rows differ
         if len(self._noise) < count + period:
-            noise = 0.02 * torch.randn(period, generator=self._generator)
+            noise = 0.02 * torch.randn(period, generator=torch.Generator().manual_seed(0))
             self._noise = noise.to(self.dtype).repeat(count // period + 2)
-        start = int(torch.randint(period, (), generator=self._generator))
+        start = zlib.crc32(name.encode()) % period
         return self._noise[start : start + count].view(shape)
 
     def unmap(self) -> None:
+        pass
+
+    def leave(self, *prefixes: str) -> None:
         pass
 
     def check_all_read(self) -> None:

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from serve.kernels.protocol import Batch, Experts, Kernels, LayerCache, Linear, Norm, QKNorm
+from serve.kernels.protocol import (
+    Batch,
+    Collectives,
+    Experts,
+    Kernels,
+    LayerCache,
+    Linear,
+    Norm,
+    QKNorm,
+)
+from serve.models.mesh import Mesh
 from serve.models.spec import MixtureSpec, ModelSpec
 
 
@@ -17,12 +27,16 @@ class Attention:
     rope: Tensor  # [rows, rotary size]
     scale: float
     window: int | None
+    sinks: int
+    collectives: Collectives  # among the ranks that divide the heads
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         qkv = kernels.linear(x, self.qkv)
         queries = kernels.rope_and_store(qkv, self.qk_norm, self.rope, cache, batch)
-        mixed = kernels.attention(queries, cache, batch, self.scale, self.window)
-        return kernels.linear(mixed, self.output)
+        mixed = kernels.attention(queries, cache, batch, self.scale, self.window, self.sinks)
+        out = kernels.linear(mixed, self.output)
+        self.collectives.all_reduce(out)
+        return out
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +61,13 @@ class Mixture:
     experts: Experts
     placement: Tensor  # [experts]: each one's index in `experts`, or -1 if another rank has it
     shared: SharedExpert | None
+    load: Tensor | None = None  # [experts]: counts the tokens that are routed to each
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         logits = kernels.linear(x, self.router)
         routing = kernels.route(logits, self.spec.top_k, self.spec.renormalize)
+        if self.load is not None:
+            kernels.tally(routing, self.load)
         out = kernels.experts(x, self.experts, routing, self.placement)
         if shared := self.shared:
             kernels.add_gated(out, shared.feed_forward(kernels, x), kernels.linear(x, shared.gate))
@@ -66,28 +83,56 @@ class Layer:
 
 
 @dataclass(frozen=True, slots=True)
-class Decoder:
-    spec: ModelSpec
-    kernels: Kernels
-    embedding: Linear
-    layers: Sequence[Layer]
-    final_norm: Norm
-    head: Linear
+class Embedding:
+    table: Linear
+    first_id: int  # of this rank's part of the vocabulary
 
-    def forward(self, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
-        """Write the batch's KV, and return its final hidden states as [tokens, hidden]."""
-        kernels, scale = self.kernels, self.spec.multipliers.residual
-        residual = kernels.embed(
-            batch.token_ids, self.embedding, 0, self.spec.multipliers.embedding
-        )
-        update = None
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    norm: Norm
+    weight: Linear
+    widths: Sequence[int]  # each rank's part of the vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    """One rank's part of one stage. Only the first stage has an embedding, and the last a head."""
+
+    spec: ModelSpec
+    mesh: Mesh
+    embedding: Embedding | None
+    layers: list[Layer]
+    head: Head | None
+
+    def forward(
+        self, kernels: Kernels, batch: Batch, caches: Sequence[LayerCache], residual: Tensor
+    ) -> Tensor:
+        """Write the batch's KV, and return [tokens, hidden] for the next stage or for `logits`.
+
+        `residual` is what the stage before returned, and is spent. The first stage ignores it.
+        """
+        collectives, multipliers = self.mesh.collectives, self.spec.multipliers
+        if embedding := self.embedding:
+            residual = kernels.embed(
+                batch.token_ids, embedding.table, embedding.first_id, multipliers.embedding
+            )
+            collectives.all_reduce(residual)
+        update, scale = None, multipliers.residual
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
             update = layer.attention(kernels, x, cache, batch)
             x = kernels.add_rms_norm(residual, update, scale, layer.feed_forward_norm)
             update = layer.feed_forward(kernels, x)
-        return kernels.add_rms_norm(residual, update, scale, self.final_norm)
+            collectives.all_reduce(update)
+        if self.head:
+            return kernels.add_rms_norm(residual, update, scale, self.head.norm)
+        # Only the sum is wanted, but from this kernel, so that it is rounded as in one stage.
+        kernels.add_rms_norm(residual, update, scale, self.layers[-1].feed_forward_norm)
+        return residual
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], in float32."""
-        return self.kernels.logits(hidden, self.head)
+        assert self.head
+        ours = kernels.logits(hidden, self.head.weight)
+        return self.mesh.collectives.all_gather(ours, self.head.widths)

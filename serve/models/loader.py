@@ -1,32 +1,92 @@
-"""Builds the decoder: which tensors make each weight, and what shape they must have."""
+"""Builds a rank's part of the decoder: which tensors make each weight, and how they are split."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from serve.kernels.protocol import Kernels, Linear, Norm, QKNorm
-from serve.models.checkpoint import TensorSource
-from serve.models.decoder import Attention, Decoder, FeedForward, Layer, Mixture, SharedExpert
-from serve.models.spec import LayerSpec, MixtureSpec, ModelSpec
+from serve.kernels.protocol import Experts, Linear, Norm, QKNorm
+from serve.models.decoder import (
+    Attention,
+    Decoder,
+    Embedding,
+    FeedForward,
+    Head,
+    Layer,
+    Mixture,
+    SharedExpert,
+)
+from serve.models.mesh import Alone, Mesh
+from serve.models.sharding import Share, split, split_features, split_heads, stage_layers
+from serve.models.spec import MixtureSpec, ModelSpec
+from serve.models.weights import Matrix, Weights
 
 
 class Loader:
-    def __init__(
-        self, spec: ModelSpec, source: TensorSource, kernels: Kernels, dtype: torch.dtype
-    ) -> None:
-        self._spec, self._source, self._kernels, self._dtype = spec, source, kernels, dtype
+    def __init__(self, spec: ModelSpec, weights: Weights, mesh: Mesh, whole_experts: bool) -> None:
+        self._spec, self._weights, self._mesh = spec, weights, mesh
+        self._source, self._device = weights.source, weights.packer.device
+        self._whole_experts = whole_experts
+        self._hidden = Share.whole(spec.hidden_size)
+        # Rounding hurts most where a few numbers decide a lot: in routers, and in the head.
+        self._exact = replace(weights, bits=None)
+        self._fine = replace(weights, bits=weights.bits and 8)
 
     def load(self, max_length: int) -> Decoder:
-        spec = self._spec
+        spec, mesh = self._spec, self._mesh
         # The largest tensors come first, while there is most room for their second copy.
-        embedding = self._linear("model", {"embed_tokens": spec.vocab_size}, spec.hidden_size)
-        head = embedding if self._head_is_embedding() else self._head()
-        rope = torch.from_numpy(spec.rope.table(max_length)).to(self._kernels.device)
-        layers = [self._layer(f"model.layers.{i}", s, rope) for i, s in enumerate(spec.layers)]
-        final_norm = self._norm("model.norm", spec.multipliers.logits)
+        embedding, head = self._ends()
+        rope = torch.from_numpy(spec.rope.table(max_length)).to(self._device)
+        ours = stage_layers(spec, mesh.stages)[mesh.stage]
+        layers = [self._layer(index, rope) for index in ours]
+        self._source.leave(
+            *(f"model.layers.{i}." for i in range(len(spec.layers)) if i not in ours)
+        )
         self._source.check_all_read()
-        return Decoder(spec, self._kernels, embedding, layers, final_norm, head)
+        return Decoder(spec, mesh, embedding, layers, head)
+
+    def experts(self, layer: int, held: Sequence[int]) -> tuple[Experts, Tensor]:
+        """Some of a layer's experts, and the placement map that finds them."""
+        mixture = self._spec.layers[layer].mixture
+        assert mixture
+        self._source.unmap()
+        prefix, count = f"model.layers.{layer}.mlp.experts", mixture.experts
+        inner = Share.whole(mixture.inner_size)
+        if not self._whole_experts:
+            inner = self._split(mixture.inner_size)
+        gate_up, down = self._feed_forward_matrices(prefix, inner)
+        experts = self._weights.packer.pack_experts(
+            (self._weights.expert(gate_up, index, count) for index in held),
+            (self._weights.expert(down, index, count) for index in held),
+        )
+        self._source.leave(*(f"{prefix}.{index}." for index in range(count) if index not in held))
+        placement = torch.full([count], -1, dtype=torch.int32)
+        placement[list(held)] = torch.arange(len(held), dtype=torch.int32)
+        return experts, placement.to(self._device)
+
+    def _ends(self) -> tuple[Embedding | None, Head | None]:
+        spec, mesh = self._spec, self._mesh
+        shares = [split_features(spec.vocab_size, rank, mesh.size) for rank in range(mesh.size)]
+        ours, tied = shares[mesh.rank], self._head_is_embedding()
+
+        def table(weights: Weights, prefix: str, name: str) -> Linear:
+            self._source.unmap()
+            return weights.linear(Matrix(prefix, {name: ours}, self._hidden))
+
+        embedding = head = None
+        if mesh.stage == 0:
+            weight = table(self._fine if tied else self._weights, "model", "embed_tokens")
+            embedding = Embedding(weight, ours.start)
+        if mesh.stage == mesh.stages - 1:
+            if not tied:
+                weight = table(self._fine, "", "lm_head")
+            elif not embedding:
+                weight = table(self._fine, "model", "embed_tokens")
+            norm = self._norm("model.norm", spec.multipliers.logits)
+            head = Head(norm, weight, [share.count for share in shares])
+        self._source.leave("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
+        return embedding, head
 
     def _head_is_embedding(self) -> bool:
         """A tied model may store its head too. As in transformers, it counts if it differs."""
@@ -36,107 +96,73 @@ class Loader:
         head = self._source.read("lm_head.weight", *shape)
         return torch.equal(head, self._source.read("model.embed_tokens.weight", *shape))
 
-    def _head(self) -> Linear:
+    def _layer(self, index: int, rope: Tensor) -> Layer:
         self._source.unmap()
-        weight = self._source.read("lm_head.weight", self._spec.vocab_size, self._spec.hidden_size)
-        return self._kernels.pack_linear(weight.to(self._dtype), None)
-
-    def _layer(self, prefix: str, layer: LayerSpec, rope: Tensor) -> Layer:
-        self._source.unmap()
-        mlp = f"{prefix}.mlp"
+        prefix, layer = f"model.layers.{index}", self._spec.layers[index]
         return Layer(
             self._norm(f"{prefix}.input_layernorm"),
             self._attention(f"{prefix}.self_attn", layer.window, rope),
             self._norm(f"{prefix}.post_attention_layernorm"),
-            self._mixture(mlp, layer.mixture)
+            self._mixture(index, layer.mixture)
             if layer.mixture
-            else self._feed_forward(mlp, self._spec.inner_size),
+            else self._feed_forward(f"{prefix}.mlp", self._spec.inner_size),
         )
 
     def _attention(self, prefix: str, window: int | None, rope: Tensor) -> Attention:
-        spec = self._spec
-        width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        parts = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
+        spec, mesh, weights = self._spec, self._mesh, self._weights
+        heads, kv_heads = split_heads(spec, mesh.rank, mesh.size)
+        q, kv = heads.times(spec.head_size), kv_heads.times(spec.head_size)
         qk_norm = None
         if spec.qk_norm:
             per_head = spec.qk_norm == "head"
             qk_norm = QKNorm(
-                self._vector(f"{prefix}.q_norm.weight", spec.head_size if per_head else width),
-                self._vector(f"{prefix}.k_norm.weight", spec.head_size if per_head else kv_width),
+                weights.vector(f"{prefix}.q_norm.weight", spec.head_size if per_head else q.size),
+                weights.vector(f"{prefix}.k_norm.weight", spec.head_size if per_head else kv.size),
                 spec.norm_epsilon,
             )
-        qkv = self._fused(prefix, "qkv_proj", parts)
+        qkv = Matrix(prefix, {"q_proj": q, "k_proj": kv, "v_proj": kv}, self._hidden, "qkv_proj")
         return Attention(
-            qkv=self._linear(prefix, qkv, spec.hidden_size, spec.qkv_bias),
+            qkv=weights.linear(qkv, spec.qkv_bias),
             qk_norm=qk_norm,
-            output=self._linear(prefix, {"o_proj": spec.hidden_size}, width, spec.output_bias),
+            output=weights.linear(Matrix(prefix, {"o_proj": self._hidden}, q), spec.output_bias),
             rope=rope,
             scale=spec.multipliers.attention,
             window=window,
+            sinks=spec.sinks,
+            collectives=mesh.collectives if heads.count < heads.size else Alone(),
         )
 
     def _feed_forward(self, prefix: str, inner: int) -> FeedForward:
-        hidden, bias = self._spec.hidden_size, self._spec.mlp_bias
-        gate_up = self._fused(prefix, "gate_up_proj", {"gate_proj": inner, "up_proj": inner})
+        gate_up, down = self._feed_forward_matrices(prefix, self._split(inner))
+        bias = self._spec.mlp_bias
         return FeedForward(
-            self._linear(prefix, gate_up, hidden, bias, gated=True),
-            self._linear(prefix, {"down_proj": hidden}, inner, bias),
+            self._weights.linear(gate_up, bias, True), self._weights.linear(down, bias)
         )
 
-    def _mixture(self, prefix: str, mixture: MixtureSpec) -> Mixture:
-        hidden, inner, count = self._spec.hidden_size, mixture.inner_size, mixture.experts
-
-        def each_expert(stacked: str, parts: Mapping[str, int], inputs: int) -> Iterator[Tensor]:
-            name = f"{prefix}.experts.{stacked}"
-            for expert in range(count):
-                if name in self._source:
-                    weight = self._source.read(name, count, sum(parts.values()), inputs)[expert]
-                else:
-                    weight = self._joined(f"{prefix}.experts.{expert}", parts, "weight", inputs)
-                yield weight.to(self._dtype)
-
-        experts = self._kernels.pack_experts(
-            each_expert("gate_up_proj", {"gate_proj": inner, "up_proj": inner}, hidden),
-            each_expert("down_proj", {"down_proj": hidden}, inner),
+    def _feed_forward_matrices(self, prefix: str, inner: Share) -> tuple[Matrix, Matrix]:
+        return (
+            Matrix(prefix, {"gate_proj": inner, "up_proj": inner}, self._hidden, "gate_up_proj"),
+            Matrix(prefix, {"down_proj": self._hidden}, inner, "down_proj"),
         )
+
+    def _mixture(self, layer: int, mixture: MixtureSpec) -> Mixture:
+        prefix, mesh = f"model.layers.{layer}.mlp", self._mesh
+
+        def gate(name: str, rows: int) -> Linear:
+            return self._exact.linear(Matrix(prefix, {name: Share.whole(rows)}, self._hidden))
+
+        held = range(mixture.experts)
+        if self._whole_experts:
+            held = held[split(mixture.experts, mesh.rank, mesh.size).indices]
         shared = None
         if mixture.shared_size:
-            shared = SharedExpert(
-                self._feed_forward(f"{prefix}.shared_expert", mixture.shared_size),
-                self._linear(prefix, {"shared_expert_gate": 1}, hidden),
-            )
-        placement = torch.arange(count, dtype=torch.int32, device=self._kernels.device)
-        return Mixture(
-            mixture, self._linear(prefix, {"gate": count}, hidden), experts, placement, shared
-        )
-
-    def _fused(self, prefix: str, name: str, parts: Mapping[str, int]) -> Mapping[str, int]:
-        """`parts`, or one tensor of all their rows if the checkpoint stores them as `name`."""
-        return {name: sum(parts.values())} if f"{prefix}.{name}.weight" in self._source else parts
-
-    def _linear(
-        self,
-        prefix: str,
-        parts: Mapping[str, int],
-        inputs: int,
-        bias: bool = False,
-        gated: bool = False,
-    ) -> Linear:
-        """One weight from tensors that share their input. `parts` gives each one's rows."""
-        weight = self._joined(prefix, parts, "weight", inputs).to(self._dtype)
-        offsets = self._joined(prefix, parts, "bias") if bias else None
-        return self._kernels.pack_linear(weight, offsets, gated)
-
-    def _joined(self, prefix: str, parts: Mapping[str, int], kind: str, *inputs: int) -> Tensor:
-        tensors = [
-            self._source.read(f"{prefix}.{name}.{kind}", rows, *inputs)
-            for name, rows in parts.items()
-        ]
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+            feed_forward = self._feed_forward(f"{prefix}.shared_expert", mixture.shared_size)
+            shared = SharedExpert(feed_forward, gate("shared_expert_gate", 1))
+        return Mixture(mixture, gate("gate", mixture.experts), *self.experts(layer, held), shared)
 
     def _norm(self, prefix: str, scale: float = 1.0) -> Norm:
-        weight = self._vector(f"{prefix}.weight", self._spec.hidden_size)
+        weight = self._weights.vector(f"{prefix}.weight", self._spec.hidden_size)
         return Norm(weight * scale, self._spec.norm_epsilon)
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self._source.read(name, size).to(self._kernels.device, torch.float32, copy=True)
+    def _split(self, size: int) -> Share:
+        return split_features(size, self._mesh.rank, self._mesh.size)

@@ -1,6 +1,6 @@
 """A model's shape and arithmetic, in the same terms for every family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from serve.models.rope import Rope
@@ -49,6 +49,17 @@ class ModelSpec:
     multipliers: Multipliers
     rope: Rope
     dtype: str  # as the config states it
+    sinks: int = 0  # first positions that stay in view whatever the window
+
+    @property
+    def window(self) -> int | None:
+        """The furthest that any layer looks back."""
+        windows = [layer.window for layer in self.layers if layer.window]
+        return max(windows) if len(windows) == len(self.layers) else None
+
+    def windowed(self, window: int, sinks: int) -> "ModelSpec":
+        layers = (replace(each, window=min(each.window or window, window)) for each in self.layers)
+        return replace(self, layers=tuple(layers), sinks=sinks)
 
     @property
     def num_weights(self) -> int:

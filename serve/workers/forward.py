@@ -1,4 +1,4 @@
-"""Runs the decoder on a step, replaying a captured pass when every sequence has one token."""
+"""Runs a stage of the decoder on a step, replaying a captured pass when it can."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve.kernels.protocol import Batch, LayerCache
+from serve.kernels.protocol import Batch, Kernels, LayerCache
 from serve.models.decoder import Decoder
 from serve.workers.ragged import Ints, spread
 from serve.workers.slots import Slots
@@ -18,48 +18,75 @@ from serve.workers.transfer import packed_size, upload
 class Forward:
     def __init__(
         self,
+        kernels: Kernels,
         decoder: Decoder,
         caches: Sequence[LayerCache],
         slots: Slots,
-        max_tokens: int,
+        residual: Tensor,
         capture_sizes: Sequence[int],
     ) -> None:
-        self._decoder, self._caches, self._slots = decoder, caches, slots
-        self._sizes = capture_sizes
+        """`residual` has a row for each token of the largest step."""
+        self.capture_sizes = capture_sizes
+        self._kernels, self._decoder, self._caches, self._slots = kernels, decoder, caches, slots
         self._captured: dict[int, Callable[[], Tensor]] = {}
         # Inputs stay at fixed addresses, which captured passes read.
-        rows = max([max_tokens, *capture_sizes]) + 1
-        self._token_ids = torch.zeros(rows, dtype=torch.int32, device=slots.device)
-        self._indices = self._token_ids.new_zeros(4 * packed_size(rows))
+        self._residual = residual
+        self._token_ids = torch.zeros(len(residual), dtype=torch.int32, device=slots.device)
+        self._indices = self._token_ids.new_zeros(4 * packed_size(len(residual) + 1))
 
-    def __call__(self, slots: Ints, starts: Ints, counts: Ints) -> Tensor:
+    def __call__(self, slots: Ints, starts: Ints, counts: Ints, decoding: bool) -> Tensor:
         """Return the hidden state of each token. Rows of padding may follow."""
-        bucket = bisect_left(self._sizes, len(slots))
-        if bucket == len(self._sizes) or (counts > 1).any():
-            return self._decoder.forward(self._stage(slots, starts, counts), self._caches)
-        size = self._sizes[bucket]
-        batch = self._stage(
-            _padded(slots, size, self._slots.spare), _padded(starts, size, 0), np.ones(size, int)
+        sequences, places = spread(counts)
+        token_slots, positions, tokens = slots[sequences], starts[sequences] + places, len(places)
+        bucket = bisect_left(self.capture_sizes, tokens)
+        if decoding and bucket < len(self.capture_sizes):
+            run = self._replay(self.capture_sizes[bucket], token_slots, positions)
+        else:
+            run = self._eager(token_slots, positions, counts)
+        pipe = self._decoder.mesh.pipe
+        if not self._decoder.embedding:
+            pipe.receive(self._residual[:tokens])
+        hidden = run()
+        if not self._decoder.head:
+            pipe.send(hidden[:tokens])
+        return hidden
+
+    def rehearse(self, tokens: int) -> Tensor:
+        """Run so many rows of padding, to compile and capture what a real step will need."""
+        none = np.zeros(0, int)
+        if tokens in self.capture_sizes:
+            return self._replay(tokens, none, none)()
+        spare = np.full(tokens, self._slots.spare)
+        return self._eager(spare, np.zeros(tokens, int), np.ones(tokens, int))()
+
+    def forget_captures(self) -> None:
+        self._captured.clear()
+
+    def _replay(self, size: int, slots: Ints, positions: Ints) -> Callable[[], Tensor]:
+        """Each token stands as a sequence of its own, so one capture serves drafts too."""
+        forward = self._eager(
+            _padded(slots, size, self._slots.spare), _padded(positions, size, 0), np.ones(size, int)
         )
         if size not in self._captured:
-            forward = partial(self._decoder.forward, batch, self._caches)
-            self._captured[size] = self._decoder.kernels.capture(forward)
-        return self._captured[size]()
+            self._captured[size] = self._kernels.capture(forward)
+        return self._captured[size]
 
-    def _stage(self, slots: Ints, starts: Ints, counts: Ints) -> Batch:
-        sequences, places = spread(counts)
-        token_slots, token_positions = slots[sequences], starts[sequences] + places
-        positions, rope_rows, rows, query_starts = upload(
+    def _eager(self, slots: Ints, positions: Ints, counts: Ints) -> Callable[[], Tensor]:
+        at_positions, rope_rows, at_slots, query_starts = upload(
             self._slots.device,
-            token_positions,
-            token_positions + self._slots.rope_offsets[token_slots],
-            token_slots,
+            positions,
+            positions + self._slots.rope_offsets[slots],
+            slots,
             np.concatenate([[0], np.cumsum(counts)]),
             into=self._indices,
         )
         # Read on the device, where the previous step may not yet have written them.
-        token_ids = self._token_ids[: len(places)].copy_(self._slots.tokens[rows, positions])
-        return Batch(token_ids, positions, rope_rows, rows, query_starts, self._slots.block_tables)
+        token_ids = self._token_ids[: len(slots)].copy_(self._slots.tokens[at_slots, at_positions])
+        batch = Batch(
+            token_ids, at_positions, rope_rows, at_slots, query_starts, self._slots.block_tables
+        )
+        residual = self._residual[: len(slots)]
+        return partial(self._decoder.forward, self._kernels, batch, self._caches, residual)
 
 
 def _padded(values: Ints, size: int, fill: int) -> Ints:

@@ -7,29 +7,47 @@ from pathlib import Path
 
 import psutil
 
+_CPUS = "sys/devices/system/cpu"
 
-def thread_count(root: Path = Path("/")) -> int:
-    """One for each physical core that is ours, unless OMP_NUM_THREADS says otherwise."""
+
+def thread_count(root: Path = Path("/"), ranks: int = 1) -> int:
+    """Each rank's share of the physical cores that are ours, unless OMP_NUM_THREADS is set."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
     quota = min(_cpu_quotas(root), default=math.inf)
-    return max(1, int(min(_physical_cores(root), quota)))
+    cores = len(_cores(root)) or psutil.cpu_count(logical=False) or 1
+    return max(1, int(min(cores, quota) / ranks))
+
+
+def cpus_for(index: int, ranks: int, root: Path = Path("/")) -> set[int]:
+    """Cores of its own for one of a machine's ranks, in one NUMA node. None if they are too few."""
+    nodes: dict[str, list[list[int]]] = {}
+    for core in _cores(root):
+        link = next((root / _CPUS / f"cpu{core[0]}").glob("node*"), Path())
+        nodes.setdefault(link.name, []).append(core)
+    seats = dict.fromkeys(nodes, 0)
+    if sum(map(len, nodes.values())) < ranks:
+        return set()
+    for _ in range(ranks):  # each goes where it gets the most cores
+        seats[max(nodes, key=lambda node: len(nodes[node]) / (seats[node] + 1))] += 1
+    node, seat = [(node, seat) for node in nodes for seat in range(seats[node])][index]
+    cores, count = nodes[node], seats[node]
+    ours = cores[len(cores) * seat // count : len(cores) * (seat + 1) // count]
+    return {cpu for core in ours for cpu in core}
 
 
 def available_memory(root: Path = Path("/")) -> int:
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms(root)]))
 
 
-def _physical_cores(root: Path) -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = root / "sys/devices/system/cpu"
-    siblings = {
-        _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
-    return len(siblings)
+def _cores(root: Path) -> list[list[int]]:
+    """The physical cores that we may run on, each as its logical CPUs. None off Linux."""
+    cores: dict[str | int, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = _read(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return list(cores.values())
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -1,59 +1,111 @@
-"""The executor for one device, in the engine's own process."""
+"""Runs steps on one rank's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
-from serve.kernels.protocol import CacheShape
+from serve.kernels.protocol import CacheShape, Kernels, LayerCache
 from serve.models.decoder import Decoder
+from serve.models.sharding import split_heads
+from serve.workers.balancer import Balancer
+from serve.workers.blocks import Blocks
 from serve.workers.forward import Forward
-from serve.workers.sampler import Sampler
+from serve.workers.ragged import Ints, spread
+from serve.workers.sampler import Sampled, Sampler
 from serve.workers.slots import Slots
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    kernels: Kernels
+    decoder: Decoder
+    max_length: int
+    activation_dtype: torch.dtype
+    cache_dtype: torch.dtype
+    balancer: Balancer | None
+
+    def new_caches(self, blocks: int, block_size: int) -> tuple[list[LayerCache], Blocks]:
+        spec, mesh = self.decoder.spec, self.decoder.mesh
+        heads = split_heads(spec, mesh.rank, mesh.size)[1].count
+        shape = CacheShape(blocks, block_size, heads, spec.head_size, self.cache_dtype)
+        caches = [self.kernels.new_cache(shape) for _ in self.decoder.layers]
+        return caches, Blocks([t for cache in caches for t in self.kernels.cache_tensors(cache)])
 
 
 class Runner:
     """`submit` never reads from the device, so the next step can be planned while one runs."""
 
     @torch.inference_mode()
-    def __init__(
-        self,
-        decoder: Decoder,
-        capacity: Capacity,
-        max_length: int,
-        cache_dtype: torch.dtype,
-        eager: bool,
-    ) -> None:
-        spec, kernels = decoder.spec, decoder.kernels
-        self.capacity = capacity
-        self.depth = 1
-        self._slots = Slots(capacity, max_length, spec.rope, kernels.device)
-        shape = CacheShape(
-            capacity.num_blocks + 1, capacity.block_size, spec.kv_heads, spec.head_size, cache_dtype
-        )
-        caches = [kernels.new_cache(shape) for _ in decoder.layers]
+    def __init__(self, model: LoadedModel, capacity: Capacity, eager: bool) -> None:
+        kernels, decoder, spec = model.kernels, model.decoder, model.decoder.spec
+        self._model, self._capacity = model, capacity
+        self._slots = Slots(capacity, model.max_length, spec.rope, kernels.device)
+        caches, self._blocks = model.new_caches(capacity.num_blocks + 1, capacity.block_size)
         max_tokens = capacity.max_num_batched_tokens
-        sizes = () if eager else kernels.capture_sizes(min(capacity.max_num_seqs, max_tokens))
-        self._forward = Forward(decoder, caches, self._slots, max_tokens, sizes)
-        self._sampler = Sampler(decoder, self._slots)
+        self._max_sampled = min(max(capacity.max_num_seqs, capacity.cheap_tokens), max_tokens)
+        sizes = () if eager else kernels.capture_sizes(self._max_sampled)
+        shape = max([max_tokens, *sizes]), spec.hidden_size
+        residual = torch.zeros(shape, dtype=model.activation_dtype, device=kernels.device)
+        self._forward = Forward(kernels, decoder, caches, self._slots, residual, sizes)
+        self._sampler = Sampler(kernels, decoder, self._slots)
 
     @torch.inference_mode()
     def submit(self, step: Step) -> Callable[[], StepResult]:
+        evicted = self._blocks.read(step.evictions)
+        self._blocks.write(step.restores)
+        if not step.slots:
+            return lambda: StepResult([], {}, [], evicted())
         self._slots.update(step)
+        expert_tokens = self._balance()
         slots, starts, counts = np.array([step.slots, step.starts, step.counts])
-        hidden = self._forward(slots, starts, counts)
+        draws = np.ones_like(counts)
+        for entry, draft in step.drafts.items():
+            draws[entry] += len(draft)
+        hidden = self._forward(slots, starts, counts, decoding=bool((counts == draws).all()))
+        if not self._model.decoder.head:
+            return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 
-        ends, sampled = np.cumsum(counts), np.array(step.sampled, int)
+        ends = np.cumsum(counts)
         scores = [
             self._sampler.score(
                 hidden[ends[i] - counts[i] : ends[i]], step.slots[i], step.starts[i]
             )
             for i in step.scored
         ]
-        masks = {row: step.masks[i] for row, i in enumerate(step.sampled) if i in step.masks}
-        samples = self._sampler.sample(
-            hidden, ends[sampled] - 1, slots[sampled], (starts + counts)[sampled], masks
-        )
-        return lambda: StepResult(*samples(), [wait() for wait in scores])
+        samples = self._sample(step, hidden, slots, ends, starts + counts, draws)
+        return lambda: StepResult(*samples(), [wait() for wait in scores], evicted(), expert_tokens)
+
+    @torch.inference_mode()
+    def warm_up(self, sizes: Sequence[int] | None = None) -> None:
+        """Compile and capture all that steps will need. Later captures reuse the first's memory."""
+        most = self._capacity.max_num_batched_tokens
+        every = {most, *self._forward.capture_sizes, *self._model.kernels.capture_sizes(most)}
+        for size in sorted(sizes or every, reverse=True):
+            if size <= most or size in self._forward.capture_sizes:
+                hidden = self._forward.rehearse(size)
+                if self._model.decoder.head:
+                    self._sampler.rehearse(hidden, min(size, self._max_sampled))
+
+    def run_worst_case(self) -> None:
+        self.warm_up([self._capacity.max_num_batched_tokens, *self._forward.capture_sizes[-1:]])
+
+    def _sample(
+        self, step: Step, hidden: Tensor, slots: Ints, ends: Ints, lengths: Ints, draws: Ints
+    ) -> Sampled:
+        """After each sampled entry's last token, and before each of its drafts."""
+        sampled = np.array(step.sampled, int)
+        owners, places = spread(draws[sampled])
+        entries = sampled[owners]
+        back = draws[entries] - 1 - places
+        masks = {int(entries.searchsorted(entry)): mask for entry, mask in step.masks.items()}
+        rows = ends[entries] - 1 - back
+        return self._sampler.sample(hidden, rows, slots[entries], lengths[entries] - back, masks)
+
+    def _balance(self) -> list[list[int]]:
+        balancer = self._model.balancer
+        return balancer.step(before_moving=self._forward.forget_captures) if balancer else []

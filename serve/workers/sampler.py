@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serve.engine.requests import TokenLogprobs
-from serve.kernels.protocol import Draws
+from serve.kernels.protocol import Draws, Kernels
 from serve.models.decoder import Decoder
+from serve.sampling_params import MAX_LOGPROBS
 from serve.workers.adjustments import add_biases, apply_masks, penalize
 from serve.workers.ragged import Ints
 from serve.workers.slots import NO_LOGPROBS, Slots
@@ -22,16 +23,18 @@ from serve.workers.transfer import download, upload
 
 _SCORED_AT_ONCE = 128  # rows of prompt logits; bounds the memory that prompt logprobs take
 
+Sampled = Callable[[], tuple[list[int], dict[int, TokenLogprobs]]]
+
 
 class Sampler:
     """Its methods only start work on the device, and return a function that waits for it."""
 
-    def __init__(self, decoder: Decoder, slots: Slots) -> None:
-        self._decoder, self._kernels, self._slots = decoder, decoder.kernels, slots
+    def __init__(self, kernels: Kernels, decoder: Decoder, slots: Slots) -> None:
+        self._decoder, self._kernels, self._slots = decoder, kernels, slots
 
     def sample(
         self, hidden: Tensor, rows: Ints, slots: Ints, lengths: Ints, masks: dict[int, bytes]
-    ) -> Callable[[], tuple[list[int], dict[int, TokenLogprobs]]]:
+    ) -> Sampled:
         """Draw the token that follows each of `rows`, and append it to its slot."""
         if not len(rows):
             return lambda: ([], {})
@@ -46,7 +49,7 @@ class Sampler:
             *(settings[name] for name in ("temperature", "top_k", "top_p", "min_p")),
             noise_keys(settings["seed"], lengths),
         )
-        logits = self._decoder.logits(hidden.index_select(0, at_rows))
+        logits = self._logits(hidden.index_select(0, at_rows))
         unadjusted = logits.index_select(0, at_asking)
         for flag, adjust in (("biased", add_biases), ("penalized", penalize)):
             if len(some := np.flatnonzero(settings[flag])):
@@ -70,7 +73,7 @@ class Sampler:
         targets = self._slots.tokens[slot, start + 1 : len(request.prompt)][: len(hidden)]
         count = request.params.prompt_logprobs or 0
         parts = [
-            self._logprobs(self._decoder.logits(rows), ids.clone(), [count] * len(ids))
+            self._logprobs(self._logits(rows), ids.clone(), [count] * len(ids))
             for rows, ids in zip(
                 hidden[: len(targets)].split(_SCORED_AT_ONCE),
                 targets.split(_SCORED_AT_ONCE),
@@ -78,6 +81,20 @@ class Sampler:
             )
         ]
         return lambda: [entry for part in parts for entry in part()]
+
+    def rehearse(self, hidden: Tensor, rows: int) -> None:
+        """Take the memory, and compile the kernels, of the costliest step of that many rows."""
+        spare = self._slots.spare
+        for count in 0, MAX_LOGPROBS:
+            self._slots.settings[spare] = 1, 0, 0.9, 0, 0, count, 0, (1, 0, 0.1), True, False
+            masks = dict.fromkeys(range(rows), b"\1")
+            self.sample(hidden, np.arange(rows), np.full(rows, spare), np.ones(rows, int), masks)
+            scored = hidden[:_SCORED_AT_ONCE]
+            ids = self._slots.tokens.new_zeros(len(scored))
+            self._logprobs(self._logits(scored), ids, [count])
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._decoder.logits(self._kernels, hidden)
 
     def _logprobs(
         self, logits: Tensor, tokens: Tensor, counts: list[int]

@@ -50,6 +50,9 @@ class Slots:
         if step.new_blocks:
             slots, indices, blocks = upload(self.device, *np.reshape(step.new_blocks, (-1, 3)).T)
             self.block_tables[slots, indices] = blocks
+        if step.new_tokens:
+            slots, positions, tokens = upload(self.device, *np.reshape(step.new_tokens, (-1, 3)).T)
+            self.tokens[slots, positions] = tokens
 
     def _admit(self, admission: Admission) -> None:
         slot, request, params = admission.slot, admission.request, admission.request.params

@@ -16,14 +16,25 @@ def packed_size(*sizes: int) -> int:
     return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
 
 
+def host_buffer(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """PyTorch reuses pinned memory only once the copies from it have finished."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def record_event(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits for the work started so far, and for none that follows."""
+    if device.type != "cuda":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize
+
+
 def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
     """Send integer and float arrays in one copy, as int32 and float32.
 
     With `into`, arrays of the same sizes land at the same addresses each time.
     """
     *starts, total = accumulate((packed_size(array.size) for array in arrays), initial=0)
-    # PyTorch reuses pinned memory only once the copies from it have finished.
-    staging = torch.empty(total, dtype=torch.int32, pin_memory=device.type == "cuda")
+    staging = host_buffer(device, torch.int32, total)
     words = staging.numpy()
     for array, start in zip(arrays, starts, strict=True):
         part = words[start : start + array.size]
@@ -38,11 +49,10 @@ def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = No
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
     """Start copying to the host, and return a function that waits and gives lists."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    done = torch.cuda.current_stream().record_event() if tensors and tensors[0].is_cuda else None
+    synchronize = record_event(tensors[0].device) if tensors else lambda: None
 
     def wait() -> list[Any]:
-        if done:
-            done.synchronize()
+        synchronize()
         return [copy.tolist() for copy in copies]
 
     return wait

@@ -1,49 +1,64 @@
 """An executor whose KV cache holds hashes, so that any wrong block changes the output."""
 
+import ast
 import zlib
+from functools import partial
 
 from serve import SamplingParams
+from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
 from serve.engine.requests import Capacity, Request, TokenLogprobs
 from serve.engine.steps import StepResult
 
 VOCABULARY = 5
+WITH_DRAFTS = partial(NgramDrafter, NgramSettings(prompt_lookup_min=1))
 
 
 def digest(tokens):
     return zlib.crc32(bytes(tokens))
 
 
-def next_token(tokens, seed):
-    return zlib.crc32(f"{digest(tokens)} {seed}".encode()) % VOCABULARY
+def next_token(tokens, seed, mask=b"\xff"):
+    allowed = [token for token in range(VOCABULARY) if mask[0] >> token & 1]
+    return allowed[zlib.crc32(f"{digest(tokens)} {seed}".encode()) % len(allowed)]
 
 
-def make_request(id_, prompt, max_tokens=4, stop=(), score=False, salt=b""):
+class NoRepeats:
+    """A constraint that depends on the very last token."""
+
+    def allowed(self, output):
+        return bytes([0xFF ^ (1 << output[-1] if output else 0)])
+
+
+def make_request(id_, prompt, max_tokens=4, stop=(), score=False, salt=b"", **more):
     params = SamplingParams()
-    return Request(id_, prompt, params, id_, max_tokens, frozenset(stop), score, False, salt)
+    return Request(
+        id_, prompt, params, id_, max_tokens, frozenset(stop), score, False, salt, **more
+    )
 
 
 def solo_output(request):
-    tokens = list(request.prompt)
-    for _ in range(request.max_tokens):
-        tokens.append(next_token(tokens, request.seed))
-        if tokens[-1] in request.stop_token_ids:
-            break
-    return tokens[len(request.prompt) :]
+    output = []
+    while len(output) < request.max_tokens and not request.stop_token_ids.intersection(output):
+        mask = NoRepeats().allowed(output) if request.grammar else b"\xff"
+        output.append(next_token(request.prompt + output, request.seed, mask))
+    return output
 
 
 class FakeExecutor:
-    def __init__(self, capacity, depth):
-        self.capacity, self.depth = capacity, depth
+    def __init__(self, capacity, depth, stages):
+        self.capacity, self.depth, self.stages = capacity, depth, stages
         self.engine = None
         self.steps = []
         self.in_flight = self.most_in_flight = 0
         self._cache, self._tables, self._tokens, self._requests = {}, {}, {}, {}
 
     def submit(self, step):
-        assert 0 < sum(step.counts) <= self.capacity.max_num_batched_tokens
+        assert sum(step.counts) <= self.capacity.max_num_batched_tokens
+        assert all(step.counts)
         assert len(set(step.slots)) == len(step.slots)
         self.steps.append(step)
+        evicted = self._move_blocks(step)
         self._take_changes(step)
         runs = [
             (slot, range(start, start + count))
@@ -51,18 +66,27 @@ class FakeExecutor:
         ]
         self._write(runs)
         for slot, run in runs:
-            for position in range(run.stop):
+            for position in self._attended(run):
                 assert self._cache[self._cell(slot, position)] == self._content(slot, position)
         scores = [self._score(*runs[entry]) for entry in step.scored]
-        tokens = [self._sample(*runs[entry]) for entry in step.sampled]
+        tokens = [token for entry in step.sampled for token in self._sample(step, entry)]
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
 
         def wait():
             self.in_flight -= 1
-            return StepResult(tokens, {}, scores)
+            return StepResult(tokens, {}, scores, evicted)
 
         return wait
+
+    def _move_blocks(self, step):
+        offsets = range(self.capacity.block_size)
+        evicted = [repr([self._cache[b, i] for i in offsets]).encode() for b in step.evictions]
+        for block, contents in step.restores.items():
+            self._cache |= {
+                (block, i): c for i, c in enumerate(ast.literal_eval(contents.decode()))
+            }
+        return evicted
 
     def _take_changes(self, step):
         for admission in step.admissions:
@@ -73,6 +97,16 @@ class FakeExecutor:
             slot, index, block = step.new_blocks[i : i + 3]
             assert 0 <= block < self.capacity.num_blocks
             self._tables[slot][index] = block
+        for i in range(0, len(step.new_tokens), 3):
+            self._store(*step.new_tokens[i : i + 3])
+
+    def _store(self, slot, position, token):
+        assert position <= len(self._tokens[slot])
+        self._tokens[slot][position : position + 1] = [token]
+
+    def _attended(self, run):
+        first = run.start - self.capacity.window + 1 if self.capacity.window else 0
+        return [p for p in range(run.stop) if p >= first or p < self.capacity.sinks]
 
     def _write(self, runs):
         """A block is written only by the sequence that has it alone, or who first filled it."""
@@ -100,16 +134,24 @@ class FakeExecutor:
         prompt = self._requests[slot].prompt
         return [TokenLogprobs([prompt[p + 1]], [-p], 1) for p in run if p + 1 < len(prompt)]
 
-    def _sample(self, slot, run):
-        tokens = self._tokens[slot]
-        assert len(tokens) == run.stop
-        tokens.append(next_token(tokens, self._requests[slot].seed))
-        return tokens[-1]
+    def _sample(self, step, entry):
+        slot, end = step.slots[entry], step.starts[entry] + step.counts[entry]
+        tokens, seed = self._tokens[slot], self._requests[slot].seed
+        positions = range(end - len(step.drafts.get(entry, ())), end + 1)
+        drawn = [next_token(tokens[:p], seed, step.masks.get(entry, b"\xff")) for p in positions]
+        if self.stages == 1:  # in a pipeline, the first stage never sees them
+            for position, token in zip(positions, drawn, strict=True):
+                self._store(slot, position, token)
+        return drawn
 
 
-def make_engine(blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True):
-    executor = FakeExecutor(Capacity(blocks, block_size, seqs, budget), depth)
-    executor.engine = Engine(executor, caching)
+def make_engine(
+    blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True, stages=1, **options
+):
+    window, sinks = options.pop("window", None), options.pop("sinks", 0)
+    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), window, sinks)
+    executor = FakeExecutor(capacity, depth, stages)
+    executor.engine = Engine(executor, caching, **options)
     return executor.engine
 
 

@@ -1,10 +1,12 @@
 import random
-from collections import Counter
 
 import pytest
 
+from serve.engine.budget import Pacer
+from serve.engine.drafters import NgramDrafter, NgramSettings
 from tests.engine.fake_executor import (
     VOCABULARY,
+    WITH_DRAFTS,
     make_engine,
     make_request,
     output_of,
@@ -19,68 +21,6 @@ def prompt(length, seed=0):
 
 def computed_tokens(engine):
     return sum(sum(step.counts) for step in engine.executor.steps)
-
-
-def check_accounts(engine):
-    pool = engine.scheduler.kv.pool
-    held = Counter(b for sequence in engine.scheduler.running.values() for b in sequence.blocks)
-    assert all(pool.holders(block) == count for block, count in held.items())
-    assert pool.num_free == pool.num_blocks - len(held)
-
-
-def simulate(seed, depth):
-    rng = random.Random(seed)
-    block_size, blocks = rng.choice([1, 2, 4]), rng.randint(4, 14)
-    budget, seqs = rng.choice([1, 3, 7, 64]), rng.randint(1, 6)
-    engine = make_engine(blocks, block_size, seqs, budget, depth, caching=rng.random() < 0.8)
-    requests, aborted, updates = [], set(), []
-    for _ in range(5000):
-        if len(requests) == 25 and not engine.busy:
-            return engine, requests, aborted, updates
-        while len(requests) < 25 and rng.random() < 0.4:
-            length = rng.randint(1, blocks * block_size - 1)
-            requests.append(
-                make_request(
-                    len(requests),
-                    prompt(length, seed=rng.randrange(3)),  # so that many share a prefix
-                    max_tokens=rng.randint(0, blocks * block_size - length),
-                    stop=rng.choice([(), (), (0,)]),
-                    score=rng.random() < 0.2,
-                    salt=rng.choice([b"", b"", b"other"]),
-                )
-            )
-            engine.add(requests[-1])
-        if requests and rng.random() < 0.05:
-            aborted.add(victim := rng.randrange(len(requests)))
-            engine.abort(victim)
-        updates += engine.step()
-        check_accounts(engine)
-    raise AssertionError(f"seed {seed} did not end")
-
-
-@pytest.mark.parametrize("depth", [1, 2, 3])
-def test_random_traffic_on_tiny_pools_ends_with_solo_outputs_and_no_leak(depth):
-    preemptions = hits = deepest = 0
-    for seed in range(200):
-        engine, requests, aborted, updates = simulate(seed, depth)
-        pool = engine.scheduler.kv.pool
-        assert pool.num_free == pool.num_blocks
-        for request in requests:
-            own = [update for update in updates if update.id == request.id]
-            output, expected = output_of(own, request.id), solo_output(request)
-            if request.id in aborted:
-                assert output == expected[: len(output)]
-                continue
-            assert output == expected
-            assert [bool(u.finish_reason) for u in own] == [False] * (len(own) - 1) + [True]
-            if request.score_prompt:
-                scored = [(s.token_ids[0], -s.logprobs[0]) for s in own[0].prompt_logprobs]
-                assert scored == [(token, i) for i, token in enumerate(request.prompt[1:])]
-            hits += own[0].num_cached_tokens > 0
-        preemptions += engine.scheduler.num_preemptions
-        deepest = max(deepest, engine.executor.most_in_flight)
-    assert min(preemptions, hits) > 100
-    assert deepest == depth
 
 
 def test_running_sequences_decode_while_a_long_prompt_is_chunked():
@@ -135,13 +75,13 @@ def test_two_prompts_of_most_of_the_pool_take_turns():
     requests = [make_request(i, prompt(280, seed=i), max_tokens=30) for i in range(2)]
     updates = run(engine, *requests)
     assert [output_of(updates, r.id) for r in requests] == list(map(solo_output, requests))
-    assert engine.scheduler.num_preemptions == 0
+    assert engine.scheduler.totals.preemptions == 0
 
 
 def test_the_newest_is_preempted_and_the_oldest_never_pauses():
     engine = make_engine(blocks=8)
     updates = run(engine, *(make_request(i, prompt(4, seed=i), max_tokens=28) for i in range(3)))
-    assert engine.scheduler.num_preemptions > 0
+    assert engine.scheduler.totals.preemptions > 0
     assert [update.id for update in updates if update.finish_reason] == [0, 1, 2]
     assert all(step.slots[0] == 0 for step in engine.executor.steps[:28])
 
@@ -151,3 +91,64 @@ def test_blocks_with_nothing_to_keep_are_reused_before_untouched_ones():
     for id_ in range(10):
         run(engine, make_request(id_, prompt(8, seed=id_)))
     assert {block for s in engine.executor.steps for block in s.new_blocks[2::3]} == {0, 1, 2}
+
+
+def test_a_lower_priority_number_leaves_the_queue_first():
+    requests = [make_request(i, prompt(4), priority=p) for i, p in enumerate([1, 0, -1, 0])]
+    updates = run(make_engine(seqs=1), *requests)
+    assert [update.id for update in updates if update.finish_reason] == [2, 1, 3, 0]
+
+
+def test_a_pipeline_is_filled_with_even_microbatches():
+    engine = make_engine(depth=3, stages=3, seqs=12)
+    run(engine, *(make_request(i, prompt(4, seed=i), max_tokens=20) for i in range(12)))
+    assert [sum(step.counts) for step in engine.executor.steps[:3]] == [16, 16, 16]
+    assert {sum(step.counts) for step in engine.executor.steps[9:40]} == {4}
+
+
+def test_the_chunks_of_a_long_prompt_follow_each_other_down_a_pipeline():
+    engine = make_engine(depth=3, stages=3, budget=16)
+    run(engine, make_request(0, prompt(100), max_tokens=1))
+    assert engine.executor.most_in_flight == 3
+
+
+def test_nothing_is_drafted_for_a_step_that_is_already_large():
+    engine = make_engine(seqs=16, new_drafter=WITH_DRAFTS)
+    run(engine, *(make_request(i, prompt(3, seed=i), max_tokens=20) for i in range(16)))
+    assert engine.stats.drafts == 0
+    run(engine, make_request(16, prompt(3), max_tokens=20))
+    assert engine.stats.drafts > 0
+
+
+def test_drafts_lengthen_while_they_hit_and_grow_rare_while_they_miss():
+    drafter, tokens, lengths = NgramDrafter(NgramSettings()), [*range(50), 0, 1], []
+    for _ in range(4):
+        draft = drafter.propose(tokens, 99)
+        assert draft == list(range(tokens[-1] + 1, 50))[: len(draft)]
+        drafter.learn(len(draft), len(draft))
+        tokens += [*draft, draft[-1] + 1]
+        lengths.append(len(draft))
+    assert lengths == [1, 3, 7, 8]
+    drafts = 0
+    for _ in range(200):
+        if draft := drafter.propose(tokens, 99):
+            drafter.learn(len(draft), 0)
+            drafts += 1
+    assert drafts < 15
+
+
+@pytest.mark.parametrize("token_seconds", [0.001, 0.01])
+def test_a_long_prompt_slows_streams_by_a_bounded_factor_on_any_machine(monkeypatch, token_seconds):
+    engine = make_engine(blocks=400, budget=512, pacer=Pacer())
+
+    def duration(step):
+        return 0.1 + token_seconds * sum(step.counts)
+
+    monkeypatch.setattr("time.monotonic", lambda: sum(map(duration, engine.executor.steps)))
+    for id_ in range(4):
+        engine.add(make_request(id_, prompt(3, seed=id_), max_tokens=80))
+    for _ in range(5):
+        engine.step()
+    run(engine, make_request(4, prompt(1000, seed=9), max_tokens=1))
+    durations = [duration(step) for step in engine.executor.steps]
+    assert 2.5 < max(durations) / durations[4] < 4

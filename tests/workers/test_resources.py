@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from serve import LLM
-from serve.workers import startup
-from serve.workers.resources import available_memory, thread_count
+from serve.workers import memory
+from serve.workers.resources import available_memory, cpus_for, thread_count
 
 MIB = 2**20
 VERSION_2 = {
@@ -55,9 +55,21 @@ def test_without_a_quota_there_is_a_thread_for_each_physical_core(machine):
     assert thread_count(machine(files | unlimited)) == 8
 
 
+def test_ranks_divide_the_cores_and_none_spans_two_numa_nodes(tmp_path, monkeypatch):
+    for cpu in range(12):  # six cores of two threads, three on each node
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / f"node{cpu % 6 // 3}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 6},{cpu % 6 + 6}")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)), raising=False)
+    shares = [sorted(cpus_for(rank, 3, tmp_path)) for rank in range(3)]
+    assert shares == [[0, 6], [1, 2, 7, 8], [3, 4, 5, 9, 10, 11]]
+    assert cpus_for(0, 7, tmp_path) == set()
+
+
 def test_the_pool_takes_half_of_the_free_memory(tiny, monkeypatch):
-    monkeypatch.setattr(startup, "available_memory", lambda: 6 * MIB)
-    assert LLM(tiny)._engine.executor.capacity.num_blocks == 3 * MIB // 3072
+    monkeypatch.setattr(memory, "available_memory", lambda: 6 * MIB)
+    assert LLM(tiny)._backend.engine.executor.capacity.num_blocks == 3 * MIB // 3072
 
 
 def test_untouched_kv_is_not_resident(tiny, llm):

@@ -1,0 +1,119 @@
+"""Typed messages between two processes. Nothing is pickled, so a message cannot run code."""
+
+import hmac
+import socket
+import struct
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any
+
+import msgspec
+
+_LENGTH = struct.Struct("<Q")
+_GREETING = struct.Struct("<32sI")  # the secret, and the caller's rank
+_GREETING_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+    secret: str  # only those who were given the address get in
+
+
+class Channel:
+    """Any thread may send, and one receives. Both raise EOFError once the other side is gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._reader = connection, connection.makefile("rb")
+        self._sending = threading.Lock()
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def host(self) -> str:
+        """This machine's address, as the other side reaches it."""
+        local = self._socket.family == socket.AF_UNIX
+        return "127.0.0.1" if local else self._socket.getsockname()[0]
+
+    def send(self, message: object) -> None:
+        data = msgspec.msgpack.encode((type(message).__name__, message))
+        try:
+            with self._sending:
+                self._socket.sendall(_LENGTH.pack(len(data)) + data)
+        except OSError:
+            raise EOFError from None
+
+    def receive(self, *kinds: type, timeout: float | None = None) -> Any:
+        """The next message, which must be of one of these dataclasses. May raise TimeoutError."""
+        if timeout != self._socket.gettimeout():
+            with suppress(OSError):  # it is closed, as reading will show
+                self._socket.settimeout(timeout)
+        data = self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
+        name, body = msgspec.msgpack.decode(data, type=tuple[str, msgspec.Raw])
+        return msgspec.msgpack.decode(body, type={kind.__name__: kind for kind in kinds}[name])
+
+    def interrupt(self) -> None:
+        """End the connection, and wake the threads that are waiting on it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self._reader.close()
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except TimeoutError:
+            raise
+        except (OSError, ValueError):
+            raise EOFError from None
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+class Door:
+    """Listens only until the expected ranks have come in."""
+
+    def __init__(self, host: str) -> None:
+        self._listener = listen(host)
+        self.address = Address(host, self._listener.getsockname()[1], token_hex(16))
+
+    def admit(self, ranks: range, timeout: float | None = None) -> list[Channel]:
+        channels: dict[int, Channel] = {}
+        with self._listener:
+            self._listener.settimeout(timeout)
+            while len(channels) < len(ranks):
+                connection, _ = self._listener.accept()
+                if (rank := self._greet(connection)) in ranks:
+                    channels[rank] = Channel(connection)
+                else:
+                    connection.close()
+        return [channels[rank] for rank in ranks]
+
+    def _greet(self, connection: socket.socket) -> int:
+        greeting = b""
+        connection.settimeout(_GREETING_SECONDS)
+        with suppress(OSError):
+            while part := connection.recv(_GREETING.size - len(greeting)):
+                if len(greeting := greeting + part) == _GREETING.size:
+                    secret, rank = _GREETING.unpack(greeting)
+                    connection.settimeout(None)
+                    return rank if hmac.compare_digest(secret, self.address.secret.encode()) else -1
+        return -1
+
+
+def dial(address: Address, rank: int) -> socket.socket:
+    connection = socket.create_connection((address.host, address.port))
+    connection.sendall(_GREETING.pack(address.secret.encode(), rank))
+    return connection
+
+
+def listen(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family)

@@ -1,0 +1,102 @@
+"""A replica's ranks as one executor. The leader sends each step to all, and joins their results.
+
+Activations do not come this way: they go from rank to rank through the mesh.
+"""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NoReturn, get_args
+
+from serve.cluster.channel import Channel
+from serve.config import Config
+from serve.engine.requests import Capacity
+from serve.engine.steps import Step, StepResult
+from serve.errors import StartupError
+from serve.workers.orders import CheckWeights, Footprint, Order
+from serve.workers.worker import Worker
+
+
+@dataclass(frozen=True, slots=True)
+class _Outcome:
+    footprint: Footprint
+    refusal: str = ""
+
+
+class Group:
+    capacity: Capacity
+
+    def __init__(self, config: Config, worker: Worker, followers: Sequence[Channel]) -> None:
+        self.on_gpu = worker.on_gpu
+        self.stages = config.pipeline_parallel_size
+        self.depth = self.stages + worker.depth - 1
+        self._worker, self._followers = worker, followers
+        self._stage_size = config.tensor_parallel_size
+        self._parts: list[slice] = []  # each rank's, in the contents of a block
+
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        for rank, follower in enumerate(self._followers, 1):
+            follower.send(self._part(step, rank))
+        ours = self._worker.submit(self._part(step, 0))
+        return lambda: self._join([ours(), *(each.receive(StepResult) for each in self._followers)])
+
+    def obey(self, order: Order) -> Footprint:
+        for follower in self._followers:
+            follower.send(order)
+        outcomes = [_obey(self._worker, order)]
+        # After a refusal to hold something, the others may be waiting for us for ever.
+        if not outcomes[0].refusal or isinstance(order, CheckWeights):
+            outcomes += [follower.receive(_Outcome) for follower in self._followers]
+        if refusal := next((each.refusal for each in outcomes if each.refusal), None):
+            raise StartupError(refusal)
+        footprints = [outcome.footprint for outcome in outcomes]
+        bounds = list(accumulate((each.block_bytes for each in footprints), initial=0))
+        self._parts = [slice(*pair) for pair in pairwise(bounds)]
+        arithmetic = "; ".join(dict.fromkeys(each.arithmetic for each in footprints))
+        num_blocks = min(each.num_blocks for each in footprints)
+        return Footprint(num_blocks, bounds[-1], footprints[0].dtype, arithmetic)
+
+    def _part(self, step: Step, rank: int) -> Step:
+        if not step.restores:
+            return step
+        part = self._parts[rank]
+        return replace(
+            step, restores={block: whole[part] for block, whole in step.restores.items()}
+        )
+
+    def _join(self, results: list[StepResult]) -> StepResult:
+        stages = results[:: self._stage_size]
+        return replace(
+            stages[-1],
+            evicted=[b"".join(parts) for parts in zip(*(r.evicted for r in results), strict=True)],
+            expert_tokens=[layer for stage in stages for layer in stage.expert_tokens],
+        )
+
+
+def follow(worker: Worker, leader: Channel) -> NoReturn:
+    """A GPU's results are awaited on the side, so that its next step can start meanwhile."""
+    answers: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
+
+    def answer() -> None:
+        while True:
+            leader.send(answers.get()())
+
+    threading.Thread(target=answer, daemon=True).start()
+    while True:
+        message = leader.receive(Step, *get_args(Order))
+        if isinstance(message, Step):
+            answers.put(worker.submit(message))
+            continue
+        outcome = _obey(worker, message)
+        if outcome.refusal and not isinstance(message, CheckWeights):
+            raise StartupError(outcome.refusal)
+        leader.send(outcome)
+
+
+def _obey(worker: Worker, order: Order) -> _Outcome:
+    try:
+        return _Outcome(worker.obey(order))
+    except StartupError as error:
+        return _Outcome(Footprint(), str(error))

@@ -1,0 +1,91 @@
+"""Starting and ending the processes of ranks."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from serve.cluster.channel import Channel
+from serve.cluster.messages import Place
+from serve.config import Config
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    channel: Channel
+    place: Place
+
+
+class Hosts(Protocol):
+    """Each replica's methods are called from a thread of its own, and may block."""
+
+    def launch(self, replica: int) -> list[Seat]:
+        """A process for each rank, stage by stage."""
+
+    def stop(self, replica: int) -> list[int | None]:
+        """Kill them, and return the exit codes that are known."""
+
+    def close(self) -> None: ...
+
+
+class LocalHosts:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._stages: dict[int, list[StageProcesses]] = {}
+
+    def launch(self, replica: int) -> list[Seat]:
+        config, channels = self._config, []
+        stages = self._stages[replica] = []
+        for _ in range(config.pipeline_parallel_size):
+            pairs = [socket.socketpair() for _ in range(config.tensor_parallel_size)]
+            stages.append(StageProcesses([theirs for _, theirs in pairs]))
+            channels += [Channel(ours) for ours, _ in pairs]
+        first, total = replica * len(channels), config.data_parallel_size * len(channels)
+        return [Seat(each, Place(i, i, total)) for i, each in enumerate(channels, first)]
+
+    def stop(self, replica: int) -> list[int | None]:
+        stages = self._stages.pop(replica, [])
+        for stage in stages:
+            stage.kill()
+        return [code for stage in stages for code in stage.wait()]
+
+    def close(self) -> None:
+        pass
+
+
+class StageProcesses:
+    """The ranks that split a stage. Each inherits its connection, and memory that they share."""
+
+    def __init__(self, connections: Sequence[socket.socket]) -> None:
+        # It has no name, so nothing is left behind however the processes end.
+        if hasattr(os, "memfd_create"):
+            shared = os.fdopen(os.memfd_create("lockstep"), "rb")
+        else:
+            shared = tempfile.TemporaryFile("rb")  # noqa: SIM115
+        with shared:
+            self._processes = [_spawn(each, shared.fileno()) for each in connections]
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+
+    def wait(self) -> list[int]:
+        return [process.wait() for process in self._processes]
+
+
+def _spawn(connection: socket.socket, shared: int) -> subprocess.Popen[bytes]:
+    """A fresh interpreter, not multiprocessing, so that scripts need no __main__ guard."""
+    with connection:
+        descriptors = connection.fileno(), shared
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "serve.cluster.rank", *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            # Ctrl-C is the parent's to handle. If the parent dies, a stopped rank gets SIGHUP.
+            process_group=0,
+        )

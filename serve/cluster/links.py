@@ -1,0 +1,98 @@
+"""Builds a rank's mesh on torch.distributed: NCCL between GPUs, and gloo between CPUs."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from serve.cluster.channel import listen
+from serve.config import Config
+from serve.kernels.cpu import CpuKernels
+from serve.kernels.protocol import Collectives, Kernels
+from serve.models.mesh import Alone, Mesh
+
+_FOREVER = timedelta(days=7)  # noticing a hang is the supervisor's job
+
+
+def open_store(host: str, port: int | None = None) -> dist.TCPStore:
+    """Without a port, serve one. Left to itself, it would listen on every interface."""
+    if port:
+        return dist.TCPStore(host, port, timeout=_FOREVER)
+    listener = listen(host)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_FOREVER, master_listen_fd=listener.detach()
+    )
+
+
+def join_mesh(
+    config: Config, kernels: Kernels, rank: int, host: str, store: dist.Store, shared_memory: int
+) -> Mesh:
+    size, stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    stage, rank_in_stage = divmod(rank, size)
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        os.environ.setdefault(name, _interface(host))
+    backend = "nccl" if kernels.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, None, _FOREVER, size * stages, rank, store)
+    collectives: Collectives = Alone()
+    if size > 1 and isinstance(kernels, CpuKernels):
+        collectives = kernels.shared_memory_collectives(shared_memory, rank_in_stage, size)
+    elif size > 1:
+        group, _ = dist.new_subgroups(size, timeout=_FOREVER)
+        collectives = _Collectives(group, ordered=config.batch_invariant or backend == "gloo")
+    return Mesh(rank_in_stage, size, stage, stages, collectives, _Pipe(rank, size, stages + 1))
+
+
+class _Collectives:
+    def __init__(self, group: Any, ordered: bool) -> None:
+        self._group, self._ordered = group, ordered
+
+    def all_reduce(self, x: Tensor) -> None:
+        if not self._ordered:
+            dist.all_reduce(x, group=self._group)
+            return
+        # A ring adds in an order that depends on where an element lies in the batch.
+        first, *others = self._gather(x)
+        total = first.float()
+        for part in others:
+            total += part
+        x.copy_(total)
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        parts = self._gather(functional.pad(x, (0, max(widths) - x.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def _gather(self, x: Tensor) -> Sequence[Tensor]:
+        parts = x.new_empty(self._group.size(), *x.shape).unbind()
+        dist.all_gather(list(parts), x, self._group)
+        return parts
+
+
+class _Pipe:
+    def __init__(self, rank: int, stage_size: int, most_in_flight: int) -> None:
+        self._before, self._after = rank - stage_size, rank + stage_size
+        self._most_in_flight = most_in_flight
+        self._sending: deque[Any] = deque()
+
+    def receive(self, into: Tensor) -> None:
+        dist.recv(into, self._before)
+
+    def send(self, x: Tensor) -> None:
+        self._sending.append(dist.isend(x.clone(), self._after))
+        if len(self._sending) > self._most_in_flight:  # so this one has long arrived
+            self._sending.popleft().wait()
+
+
+def _interface(host: str) -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return name
+    return socket.if_indextoname(1)  # loopback, which answers to more than its own address

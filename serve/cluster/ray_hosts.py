@@ -1,0 +1,117 @@
+"""Ranks on a Ray cluster. Ray only finds them machines: they are the same processes as ever."""
+
+import logging
+import os
+from contextlib import suppress
+from typing import Any
+
+from serve.cluster.channel import Address, Door, dial
+from serve.cluster.hosts import Seat, StageProcesses
+from serve.cluster.messages import Place
+from serve.config import Config
+from serve.errors import StartupError
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError:
+    raise StartupError("The ray back end needs Ray. Install Lockstep's `ray` extra.") from None
+
+_PATIENCE = 120  # seconds, for machines to be found and for their ranks to call
+_STOP_PATIENCE = 10
+
+
+class _Agent:
+    """Runs on a stage's machine, with its share of the machine."""
+
+    def launch(self, supervisor: Address, ranks: range) -> None:
+        self._processes = StageProcesses([dial(supervisor, rank) for rank in ranks])
+
+    def stop(self) -> list[int]:
+        self._processes.kill()
+        return self._processes.wait()
+
+
+class RayHosts:
+    """One bundle of a placement group for each stage, which keeps its ranks on one machine."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._agents: dict[int, list[Any]] = {}
+        self._joined = not ray.is_initialized()
+        if self._joined:
+            try:
+                ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.WARNING)
+            except ConnectionError:
+                raise StartupError(
+                    "No Ray cluster was found. Start one with `ray start`, or set RAY_ADDRESS."
+                ) from None
+        count = config.data_parallel_size * config.pipeline_parallel_size
+        self._bundle = _bundle(config, count)
+        strategy = "PACK" if "GPU" in self._bundle else "SPREAD"
+        self._group = ray.util.placement_group([self._bundle] * count, strategy)
+
+    def launch(self, replica: int) -> list[Seat]:
+        size, stages = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
+        if not self._group.wait(_PATIENCE):
+            raise StartupError(f"The Ray cluster has no room for bundles of {self._bundle}.")
+        bundles = range(replica * stages, (replica + 1) * stages)
+        agents = self._agents[replica] = [self._new_agent(bundle) for bundle in bundles]
+        door, ranks = Door(ray.util.get_node_ip_address()), range(stages * size)
+        calls = [
+            a.launch.remote(door.address, ranks[i * size :][:size]) for i, a in enumerate(agents)
+        ]
+        try:
+            ray.get(calls, timeout=_PATIENCE)
+        except ray.exceptions.RayError as error:
+            raise StartupError(f"Ray could not start a worker: {error}") from None
+        places = [place for bundle in bundles for place in self._places(bundle)]
+        return list(map(Seat, door.admit(ranks, _PATIENCE), places))
+
+    def stop(self, replica: int) -> list[int | None]:
+        codes: list[int | None] = []
+        agents = self._agents.pop(replica, [])
+        for agent, call in [(agent, agent.stop.remote()) for agent in agents]:
+            found: list[int | None] = [None] * self._config.tensor_parallel_size
+            with suppress(ray.exceptions.RayError):  # its machine is gone
+                found = ray.get(call, timeout=_STOP_PATIENCE)
+            codes += found
+            ray.kill(agent)
+        return codes
+
+    def close(self) -> None:
+        if ray.is_initialized():
+            ray.util.remove_placement_group(self._group)
+            if self._joined:
+                ray.shutdown()
+
+    def _new_agent(self, bundle: int) -> Any:
+        return ray.remote(
+            num_cpus=self._bundle["CPU"],
+            num_gpus=self._bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
+        )(_Agent).remote()
+
+    def _places(self, bundle: int) -> list[Place]:
+        size = self._config.tensor_parallel_size
+        nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        together = [other for other in sorted(nodes) if nodes[other] == nodes[bundle]]
+        first, threads = together.index(bundle) * size, int(self._bundle["CPU"]) // size
+        return [Place(i, first + i, len(together) * size, threads) for i in range(size)]
+
+
+def _bundle(config: Config, count: int) -> dict[str, float]:
+    """A GPU and a core for each rank or, without GPUs, as many cores as each can have."""
+    size = config.tensor_parallel_size
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    on_gpu = config.device == "cuda" or (config.device == "auto" and any("GPU" in n for n in nodes))
+    kind = "GPU" if on_gpu else "CPU"
+    amounts = [int(node.get(kind, 0)) for node in nodes]
+    for each in [1] if on_gpu else range(max(amounts) // size, 0, -1):
+        if sum(amount // (each * size) for amount in amounts) >= count:
+            return {"CPU": each * size, kind: each * size}
+    raise StartupError(
+        f"This layout needs {count} group(s) of {size} {kind}(s), each on one machine, "
+        f"but the Ray cluster's machines have {', '.join(map(str, amounts))}."
+    )

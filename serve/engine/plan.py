@@ -1,0 +1,60 @@
+"""Builds a step, and remembers whom it is for."""
+
+from dataclasses import dataclass, field
+
+from serve.engine.sequence import NO_BLOCK, Sequence
+from serve.engine.steps import Admission, Step
+
+
+@dataclass(slots=True)
+class Plan:
+    budget: int  # tokens that are still to be spent
+    step: Step = field(default_factory=Step)
+    sequences: list[Sequence] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)  # each one's `run` when it was planned
+
+    def admit(self, sequence: Sequence) -> None:
+        self.step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output))
+
+    def advance(self, sequence: Sequence, room: int) -> None:
+        """Compute what the budget and its `room` in blocks allow, and sample if that is all."""
+        step, start, entry = self.step, sequence.computed, len(self.sequences)
+        known = len(sequence.tokens) + sequence.pending
+        count = min(known, room, start + self.budget) - start
+        if start + count == known:
+            step.sampled.append(entry)
+            sequence.pending += 1
+            if sequence.constraint:
+                step.masks[entry] = sequence.constraint.allowed(sequence.output)
+        if sequence.prompt_logprobs is not None and start < len(sequence.request.prompt) - 1:
+            step.scored.append(entry)
+        step.slots.append(sequence.slot)
+        step.starts.append(start)
+        step.counts.append(count)
+        self.sequences.append(sequence)
+        self.runs.append(sequence.run)
+        self.budget -= count
+        sequence.computed += count
+        if sequence.num_announced < len(sequence.blocks):
+            self._announce_blocks(sequence)
+
+    def add_draft(self, entry: int, draft: list[int]) -> None:
+        sequence = self.sequences[entry]
+        for position, token in enumerate(draft, sequence.computed):
+            self.step.new_tokens.extend((sequence.slot, position, token))
+        self.step.drafts[entry] = draft
+        self.step.counts[entry] += len(draft)
+        sequence.computed += len(draft)
+        self._announce_blocks(sequence)
+
+    def hand_back_samples(self) -> None:
+        """Tell the first stage of a pipeline the tokens that the last one has sampled."""
+        for entry in self.step.sampled:
+            slot, tokens = self.sequences[entry].slot, self.sequences[entry].tokens
+            self.step.new_tokens.extend((slot, len(tokens) - 1, tokens[-1]))
+
+    def _announce_blocks(self, sequence: Sequence) -> None:
+        for index in range(sequence.num_announced, len(sequence.blocks)):
+            if (block := sequence.blocks[index]) != NO_BLOCK:
+                self.step.new_blocks.extend((sequence.slot, index, block))
+        sequence.num_announced = len(sequence.blocks)

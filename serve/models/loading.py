@@ -1,0 +1,62 @@
+"""From a model's description to a loader, for real or as a rehearsal."""
+
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from serve.config import Config
+from serve.errors import StartupError
+from serve.kernels.protocol import Weight
+from serve.models.checkpoint import FLOAT_TYPES, Checkpoint, RandomWeights, TensorSource
+from serve.models.description import ModelDescription
+from serve.models.families import FAMILIES
+from serve.models.loader import Loader
+from serve.models.mesh import Mesh
+from serve.models.weights import Packer, Weights
+
+_BITS = {"int8": 8, "int4": 4, None: None}
+
+
+def open_weights(
+    model: ModelDescription, packer: Packer, dtype: str, quantization: str | None
+) -> Weights:
+    source = _open(model, Checkpoint)
+    return Weights(source, packer, FLOAT_TYPES.get(dtype, source.dtype), _BITS[quantization])
+
+
+def rehearse(config: Config, model: ModelDescription, mesh: Mesh) -> None:
+    """Raise if this rank could not load these weights, or if some are not numbers."""
+    source = _open(model, _FiniteCheckpoint)
+    weights = Weights(source, _Discard(), source.dtype, None)
+    Loader(model.spec, weights, mesh, config.enable_expert_parallel).load(1)
+
+
+def _open(model: ModelDescription, kind: type[Checkpoint]) -> TensorSource:
+    files, patches = model.weights.files, model.weights.patches
+    if not files and not patches:
+        return RandomWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+    renames = FAMILIES[model.spec.family].renames
+    return kind(list(map(Path, files)), list(map(Path, patches)), renames)
+
+
+class _FiniteCheckpoint(Checkpoint):
+    def read(self, name: str, *shape: int) -> Tensor:
+        first_time = name in self._unread
+        tensor = super().read(name, *shape)
+        if first_time and not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise StartupError(f"The tensor {name} holds NaN or infinity.")
+        return tensor
+
+
+class _Discard:
+    device = torch.device("cpu")
+
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> None:
+        pass
+
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> None:
+        for _ in chain(gate_ups, downs):  # they are read as they are taken
+            pass

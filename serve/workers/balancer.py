@@ -1,0 +1,113 @@
+"""Moves experts between the ranks of a stage, to even out the tokens that each one gets.
+
+Every rank routes every token, so all count the same and plan the same moves without talking.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from serve.models.decoder import Decoder, Mixture
+from serve.models.loader import Loader
+from serve.models.sharding import split, stage_layers
+from serve.workers.ragged import Ints
+from serve.workers.transfer import download
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 0.1  # of the mean load
+_COUNT_EVERY = 32  # steps
+_TOKENS_PER_EXPERT = 2_000  # to see before moving any; with fewer the differences are noise
+
+
+def balance(load: Ints, owners: Ints, ranks: int) -> Ints:
+    """Swap experts between ranks, which keeps their memory level, while a swap helps."""
+    owners, mean = owners.copy(), load.sum() / ranks
+    while abs((totals := np.bincount(owners, load, ranks)) - mean).max() > TOLERANCE * mean:
+        # Swapping experts i and j takes `moved` tokens from i's rank to j's. `gain` is half
+        # of what that takes off the sum of the squares of the ranks' loads.
+        moved, held = load[:, None] - load, totals[owners]
+        gain = moved * (held[:, None] - held - moved)
+        i, j = np.unravel_index(gain.argmax(), gain.shape)
+        if gain[i, j] <= 0:
+            break
+        owners[[i, j]] = owners[[j, i]]
+    return owners
+
+
+class Balancer:
+    def __init__(self, decoder: Decoder, loader: Loader, can_reload: Callable[[], bool]) -> None:
+        mesh, self._loader, self._can_reload = decoder.mesh, loader, can_reload
+        self._first = stage_layers(decoder.spec, mesh.stages)[mesh.stage].start
+        self._decoder = decoder
+        self.owners: dict[int, Ints] = {}  # by layer: each expert's rank
+        for index, mixture in self._mixtures().items():
+            count = mixture.spec.experts
+            shares = [split(count, rank, mesh.size).count for rank in range(mesh.size)]
+            self.owners[index] = np.repeat(np.arange(mesh.size), shares)
+            self._replace(index, load=torch.zeros_like(mixture.placement))
+        self._totals = {index: np.zeros_like(owners) for index, owners in self.owners.items()}
+        self._at_last_plan = {index: totals.copy() for index, totals in self._totals.items()}
+        self._counts: Callable[[], list[Any]] | None = None
+        self._steps = 0
+
+    def step(self, before_moving: Callable[[], None]) -> list[list[int]]:
+        """Now and then, move experts if need be, and return the totals of each layer."""
+        self._steps += 1
+        if self._steps % _COUNT_EVERY:
+            return []
+        # This copy began many steps ago, so reading it does not wait for the device.
+        for totals, counts in zip(self._totals.values(), self._take_counts(), strict=False):
+            totals += counts
+        if moves := self._plan():
+            before_moving()
+            self._move(moves)
+        layers = range(len(self._decoder.layers))
+        return [self._totals[i].tolist() if i in self._totals else [] for i in layers]
+
+    def _take_counts(self) -> list[list[int]]:
+        earlier = self._counts() if self._counts else []
+        loads = [mixture.load for mixture in self._mixtures().values() if mixture.load is not None]
+        self._counts = download([load.clone() for load in loads])
+        for load in loads:
+            load.zero_()
+        return earlier
+
+    def _plan(self) -> dict[int, Ints]:
+        moves = {}
+        for index, totals in self._totals.items():
+            recent = totals - self._at_last_plan[index]
+            if recent.mean() >= _TOKENS_PER_EXPERT:
+                self._at_last_plan[index] = totals.copy()
+                owners = balance(recent, self.owners[index], self._decoder.mesh.size)
+                if (owners != self.owners[index]).any():
+                    moves[index] = owners
+        return moves
+
+    def _move(self, moves: dict[int, Ints]) -> None:
+        """Experts come from the checkpoint again, so every rank must still be able to read it."""
+        mesh, device = self._decoder.mesh, self._mixtures()[min(moves)].placement.device
+        objections = torch.full((1, 1), float(not self._can_reload()), device=device)
+        mesh.collectives.all_reduce(objections)
+        if objections.item():
+            logger.warning("Experts stay where they are, since the checkpoint's files changed.")
+            return
+        for index, owners in moves.items():
+            held = np.flatnonzero(owners == mesh.rank).tolist()
+            experts, placement = self._loader.experts(self._first + index, held)
+            self._replace(index, experts=experts, placement=placement)
+            self.owners[index] = owners
+
+    def _mixtures(self) -> dict[int, Mixture]:
+        parts = enumerate(layer.feed_forward for layer in self._decoder.layers)
+        return {index: part for index, part in parts if isinstance(part, Mixture)}
+
+    def _replace(self, index: int, **changes: Any) -> None:
+        """In place, so that the old experts' memory is free before the next layer's is taken."""
+        layer = self._decoder.layers[index]
+        mixture = replace(layer.feed_forward, **changes)
+        self._decoder.layers[index] = replace(layer, feed_forward=mixture)

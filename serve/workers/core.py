@@ -1,0 +1,121 @@
+"""An engine together with its workers, and the changes that concern both."""
+
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from serve.config import Config
+from serve.engine.budget import Pacer
+from serve.engine.disk_tier import DiskTier
+from serve.engine.drafters import NgramDrafter, NgramSettings
+from serve.engine.loop import Engine
+from serve.engine.offload import Offload
+from serve.engine.requests import Capacity
+from serve.engine.tiers import MemoryTier, Tier
+from serve.workers.controls import Become, Check, Control, Finish, Flush, State
+from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Workers
+
+# Tokens in a step: enough to be bound by arithmetic, and few enough to be bound by memory.
+_CPU_TOKENS, _GPU_TOKENS = (512, 12), (8192, 128)
+_DEFAULT_DISK_GIB = 16
+
+
+class Core:
+    def __init__(
+        self,
+        config: Config,
+        state: State,
+        workers: Workers,
+        *,
+        streaming: bool = False,
+        replica: int = 0,
+        footprint: Footprint | None = None,
+    ) -> None:
+        """If nobody is `streaming`, steps are not paced. A restart gives its `footprint`."""
+        self._config, self._workers, self._replica = config, workers, replica
+        self._state = state
+        new_drafter = None
+        if config.speculative_config is not None:
+            new_drafter = partial(
+                NgramDrafter, NgramSettings.from_config(config.speculative_config)
+            )
+        dtype = footprint.dtype if footprint else config.dtype
+        workers.obey(HoldWeights(state.model if state.holds_weights else None, dtype))
+        self.footprint = footprint or workers.obey(Measure(self._capacity(1)))
+        self.capacity = workers.capacity = self._capacity(self.footprint.num_blocks)
+        workers.obey(HoldCache(self.capacity if state.holds_cache else None))
+        pacer = Pacer() if streaming and not config.max_num_batched_tokens else None
+        self.engine = Engine(workers, config.enable_prefix_caching, new_drafter, pacer)
+        self._start_afresh()
+        self._become(state)
+
+    def control(self, command: Control) -> None:
+        """The engine must have been drained. A `Check` that fails raises StartupError."""
+        match command:
+            case Become(state, retract):
+                if retract:
+                    self.engine.scheduler.retract()
+                self._become(state)
+            case Check(model):
+                self._workers.obey(CheckWeights(model))
+            case Flush():
+                self._start_afresh(clear_tiers=True)
+            case Finish():
+                if self._state.holds_cache:
+                    self.engine.save_kv()
+                self.engine.scheduler.kv.offload.close()
+
+    def _become(self, new: State) -> None:
+        old, self._state = self._state, new
+        reload = (new.model, new.holds_weights) != (old.model, old.holds_weights)
+        if reload:
+            model = new.model if new.holds_weights else None
+            self._workers.obey(HoldWeights(model, self.footprint.dtype))
+        if reload or new.holds_cache != old.holds_cache:
+            self._workers.obey(HoldCache(self.capacity if new.holds_cache else None))
+            self._start_afresh()
+        self.engine.paused = new.paused or not new.holds_cache
+
+    def _start_afresh(self, clear_tiers: bool = False) -> None:
+        """With an empty pool, and tiers that hold nothing from other weights."""
+        for tier in self.engine.scheduler.kv.offload.close():
+            if clear_tiers:
+                tier.clear()
+        self.engine.forget_kv(Offload(self._open_tiers()))
+        self.engine.scheduler.weight_version = self._state.model.weight_version
+
+    def _capacity(self, num_blocks: int) -> Capacity:
+        config, spec = self._config, self._state.model.spec
+        most, cheap = _GPU_TOKENS if self._workers.on_gpu else _CPU_TOKENS
+        most = config.max_num_batched_tokens or most
+        return Capacity(
+            num_blocks=num_blocks,
+            block_size=config.block_size,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=most,
+            cheap_tokens=min(cheap, most),
+            window=spec.window,
+            sinks=spec.sinks,
+        )
+
+    def _open_tiers(self) -> list[Tier]:
+        config, block_bytes = self._config, self.footprint.block_bytes
+        size = int((config.kv_offloading_size or _DEFAULT_DISK_GIB) * 2**30)
+        size //= config.data_parallel_size
+        tiers: list[Tier] = []
+        if config.kv_offloading_size and (self._workers.on_gpu or not config.kv_cache_dir):
+            tiers.append(MemoryTier(size, block_bytes))
+        if config.kv_cache_dir:
+            folder = Path(config.kv_cache_dir).expanduser() / f"lockstep-kv-{self._replica}"
+            tiers.append(DiskTier(folder, size, block_bytes, self._identity()))
+        return tiers
+
+    def _identity(self) -> str:
+        """All that decides the bytes of a block, other than its tokens."""
+        config, model = self._config, self._state.model
+        release = [found.version for found in metadata.distributions(name="lockstep-serve")]
+        layout = config.tensor_parallel_size, config.pipeline_parallel_size, config.block_size
+        options = self.footprint.dtype, config.enable_expert_parallel, config.batch_invariant
+        return repr(
+            (release, model.spec, model.weights.stamp, self.footprint.arithmetic, layout, options)
+        )

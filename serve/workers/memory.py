@@ -1,0 +1,63 @@
+"""Whether the weights fit on a device, and how many KV blocks fit beside them."""
+
+import torch
+
+from serve.config import Config
+from serve.errors import StartupError
+from serve.workers.resources import available_memory
+
+_HOST_KV_SHARE = 0.5  # of the memory that is free once the weights are loaded
+
+
+class Memory:
+    def __init__(self, config: Config, device: torch.device, neighbours: int) -> None:
+        self._config, self._device, self._neighbours = config, device, neighbours
+        self._on_gpu = device.type == "cuda"
+
+    @property
+    def exhausted(self) -> str:
+        if self._on_gpu:
+            return "The GPU ran out of memory. Lower max_num_seqs or gpu_memory_utilization."
+        return "The system ran out of memory while the model was loading."
+
+    def check_weights(self, count: float, bits: float) -> None:
+        needed, free = int(count * bits / 8), self._free()
+        if needed > free:
+            advice = "Choose a smaller model"
+            if bits > 8.5:
+                advice = "Set dtype to bfloat16" if bits > 16 else "Set quantization to int8"
+            raise StartupError(
+                f"The weights need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
+            )
+
+    def count_blocks(self, block_bytes: int, most_needed: int) -> int:
+        """On a GPU, PyTorch must still be holding the memory that the costliest step took."""
+        free = self._free()
+        if self._on_gpu:
+            total = torch.cuda.mem_get_info(self._device)[1]
+            room = max(0, free - int(total * (1 - self._config.gpu_memory_utilization)))
+        else:
+            room = int(free * _HOST_KV_SHARE / self._neighbours)
+        budget = self._config.kv_cache_memory_bytes or min(room, most_needed * block_bytes)
+        if budget > free:
+            raise StartupError(
+                f"kv_cache_memory_bytes asks for {_size(budget)} of memory, "
+                f"but {_size(free)} is free."
+            )
+        if budget < block_bytes:
+            option = "gpu_memory_utilization" if self._on_gpu else "kv_cache_memory_bytes"
+            raise StartupError(
+                f"There is {_size(budget)} of memory for the KV cache, but one block takes "
+                f"{_size(block_bytes)}. Free some memory or raise {option}."
+            )
+        return budget // block_bytes
+
+    def _free(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self._on_gpu else available_memory()
+
+
+def _size(count: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 2**power:
+            return f"{count / 2**power:,.1f} {unit}"
+    return f"{count} bytes"

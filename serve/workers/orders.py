@@ -1,0 +1,59 @@
+"""What workers are told besides steps: the changes to what their memory holds."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from serve.engine.requests import Capacity
+from serve.engine.steps import Executor
+from serve.models.description import ModelDescription
+
+
+@dataclass(frozen=True, slots=True)
+class CheckWeights:
+    """Refuse them if they could not be loaded. Nothing changes."""
+
+    model: ModelDescription
+
+
+@dataclass(frozen=True, slots=True)
+class HoldWeights:
+    """Drop the KV cache and the weights, and load these if any are given."""
+
+    model: ModelDescription | None
+    dtype: str  # an option's value; new weights are held at the precision of the first
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """Find how large a KV cache fits beside the weights and the costliest step."""
+
+    capacity: Capacity
+
+
+@dataclass(frozen=True, slots=True)
+class HoldCache:
+    """Drop the KV cache, and make an empty one if a capacity is given."""
+
+    capacity: Capacity | None
+
+
+Order = CheckWeights | HoldWeights | Measure | HoldCache
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Of the weights that were loaded last."""
+
+    num_blocks: int = 0  # only in answer to `Measure`
+    block_bytes: int = 0
+    dtype: str = ""
+    arithmetic: str = ""  # the back end and the precisions, which decide the bits of a result
+
+
+class Workers(Executor, Protocol):
+    """One rank, or all the ranks of a replica."""
+
+    on_gpu: bool
+
+    def obey(self, order: Order) -> Footprint:
+        """No step may be in flight. It raises StartupError if the order cannot be carried out."""

@@ -1,0 +1,119 @@
+"""One rank: what its device holds, and the steps that it runs."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from serve.config import Config
+from serve.engine.requests import Capacity
+from serve.engine.steps import Step, StepResult
+from serve.errors import StartupError
+from serve.kernels.protocol import Kernels
+from serve.models.checkpoint import FLOAT_TYPES
+from serve.models.description import ModelDescription
+from serve.models.loader import Loader
+from serve.models.loading import open_weights, rehearse
+from serve.models.mesh import Mesh
+from serve.workers.balancer import Balancer
+from serve.workers.memory import Memory
+from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Order
+from serve.workers.runner import LoadedModel, Runner
+
+
+class Worker:
+    stages = 1
+    capacity: Capacity
+
+    def __init__(self, config: Config, kernels: Kernels, mesh: Mesh, neighbours: int = 1) -> None:
+        """`neighbours` counts the ranks on this machine, itself included."""
+        self.on_gpu = kernels.device.type == "cuda"
+        self.depth = 2 if self.on_gpu else 1
+        self._config, self._kernels, self._mesh = config, kernels, mesh
+        self._memory = Memory(config, kernels.device, neighbours)
+        self._model: LoadedModel | None = None
+        self._runner: Runner | None = None
+        self._footprint = Footprint()
+
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        assert self._runner
+        return self._runner.submit(step)
+
+    @torch.inference_mode()
+    def obey(self, order: Order) -> Footprint:
+        try:
+            match order:
+                case CheckWeights(model):
+                    rehearse(self._config, model, self._mesh)
+                case HoldWeights(model, dtype):
+                    self._drop(weights=True)
+                    self._model = self._load(model, dtype) if model else None
+                case Measure(capacity):
+                    return self._measure(capacity)
+                case HoldCache(capacity):
+                    self._drop(weights=False)
+                    self._runner = self._start_runner(capacity) if capacity else None
+        except (MemoryError, torch.OutOfMemoryError):
+            raise StartupError(self._memory.exhausted) from None
+        return self._footprint
+
+    def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
+        config, kernels = self._config, self._kernels
+        weights = open_weights(model, kernels, precision, config.quantization)
+        dtype = weights.dtype
+        cache_dtype = self._cache_dtype(dtype)
+        bits = weights.bits + 0.5 if weights.bits else 8 * dtype.itemsize
+        self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
+        loader = Loader(model.spec, weights, self._mesh, config.enable_expert_parallel)
+        decoder = loader.load(model.max_length)
+        weights.source.unmap()
+        balancer = None
+        if config.enable_eplb:
+            balancer = Balancer(decoder, loader, model.weights.watch())
+        activations = kernels.activation_dtype(dtype)
+        loaded = LoadedModel(kernels, decoder, model.max_length, activations, cache_dtype, balancer)
+        weight_type = config.quantization or _name(dtype)
+        arithmetic = f"{kernels.name}, {weight_type} weights, {_name(cache_dtype)} KV"
+        block_bytes = loaded.new_caches(1, config.block_size)[1].block_bytes
+        self._footprint = Footprint(0, block_bytes, _name(dtype), arithmetic)
+        return loaded
+
+    def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype
+        chosen = {**FLOAT_TYPES, "int8": torch.int8, "auto": possible[0]}[name]
+        if chosen not in possible:
+            names = ", ".join(map(_name, possible))
+            raise StartupError(
+                f"kv_cache_dtype can be {names} on {self._kernels.name}, not {name}."
+            )
+        return chosen
+
+    def _measure(self, capacity: Capacity) -> Footprint:
+        model = self._model
+        assert model
+        if self.on_gpu:
+            self._runner = Runner(model, capacity, self._config.enforce_eager)
+            self._runner.run_worst_case()
+        most_needed = capacity.max_num_seqs * capacity.blocks_for(model.max_length)
+        num_blocks = self._memory.count_blocks(self._footprint.block_bytes, most_needed)
+        return replace(self._footprint, num_blocks=num_blocks)
+
+    def _start_runner(self, capacity: Capacity) -> Runner:
+        assert self._model
+        runner = Runner(self._model, capacity, self._config.enforce_eager)
+        if self.on_gpu:  # on a CPU nothing compiles, and capturing costs only a step
+            runner.warm_up()
+        return runner
+
+    def _drop(self, weights: bool) -> None:
+        self._runner = None
+        if weights:
+            self._model = None
+        if self.on_gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

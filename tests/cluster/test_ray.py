@@ -1,0 +1,21 @@
+"""On a real cluster of two nodes, in a network namespace: Ray would otherwise call out."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+# A namespace for processes too, so that all that Ray starts ends with the test.
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def test_stages_on_two_nodes_match_one_machine_and_outlive_a_worker(dense):
+    pytest.importorskip("ray")
+    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
+        assert not os.environ.get("CI"), "CI must run this test"
+        pytest.skip("needs unshare, and the right to make namespaces")
+    command = [*UNSHARE, sys.executable, "-m", "tests.cluster.ray_scenario", dense]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,167 @@
+"""Random traffic and faults on tiny pools. LOCKSTEP_SCHEDULES sets how many schedules run."""
+
+import os
+import random
+from collections import Counter
+
+from serve.cluster.ledger import Ledger
+from serve.engine.offload import Offload
+from serve.engine.sequence import NO_BLOCK
+from serve.engine.tiers import MemoryTier
+from tests.engine.fake_executor import (
+    VOCABULARY,
+    WITH_DRAFTS,
+    NoRepeats,
+    make_engine,
+    make_request,
+    output_of,
+    solo_output,
+)
+
+SCHEDULES = int(os.environ.get("LOCKSTEP_SCHEDULES", 400))
+REQUESTS = 25
+
+
+class LossyTier(MemoryTier):
+    """Some of its entries turn out to be corrupt."""
+
+    def get(self, key):
+        if key[0] < 32:
+            self._blocks.pop(key, None)
+        return super().get(key)
+
+
+class Simulation:
+    """A ledger over one or two engines, as a supervisor would join them."""
+
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        depth = rng.randint(1, 3)
+        self.options = {
+            "blocks": rng.randint(4, 14),
+            "block_size": rng.choice([1, 2, 4]),
+            "seqs": rng.randint(1, 6),
+            "budget": rng.choice([1, 3, 7, 64]),
+            "depth": depth,
+            "stages": rng.choice([1, depth]),
+            "caching": rng.random() < 0.8,
+            "new_drafter": rng.choice([None, WITH_DRAFTS]),
+            "window": rng.choice([None, None, 1, 3, 8]),
+            "sinks": rng.choice([0, 1, 4]),
+        }
+        self.tiered = rng.random() < 0.5
+        self.ledger, self.engines, self.seen = Ledger(), {}, Counter()
+        self.requests, self.aborted, self.updates = [], set(), []
+        for replica in range(rng.randint(1, 2)):
+            self.start(replica)
+
+    def run(self):
+        for _ in range(20_000):
+            while len(self.requests) < REQUESTS and self.rng.random() < 0.4:
+                self.add_request()
+            self.disturb()
+            for replica, requests in self.ledger.assign().items():
+                for request in requests:
+                    self.engines[replica].add(request, NoRepeats() if request.grammar else None)
+            for replica, engine in self.engines.items():
+                self.updates += self.ledger.record(replica, engine.step())
+                check_accounts(engine)
+            busy = any(each.busy or each.paused for each in self.engines.values())
+            if len(self.requests) == REQUESTS and not busy and not self.ledger.num_unassigned:
+                return
+        raise AssertionError("it did not end")
+
+    def start(self, replica):
+        engine = self.engines[replica] = make_engine(**self.options)
+        engine.forget_kv(self.new_offload())
+        self.ledger.replica_up(replica, engine.executor.capacity)
+
+    def new_offload(self):
+        return Offload([LossyTier(self.rng.randint(1, 40), 1)] if self.tiered else [])
+
+    def add_request(self):
+        rng, capacity = self.rng, self.engines[0].executor.capacity
+        longest = min(capacity.longest_sequence, capacity.tokens + 25)
+        length = rng.randint(1, longest - 1)
+        prefix = random.Random(rng.randrange(3))  # so that many share one
+        request = make_request(
+            len(self.requests),
+            prefix.choices(range(VOCABULARY), k=length),
+            max_tokens=rng.randint(0, longest - length),
+            stop=rng.choice([(), (), (0,)]),
+            score=rng.random() < 0.2,
+            salt=rng.choice([b"", b"", b"other"]),
+            priority=rng.choice([0, 0, -1]),
+            grammar=rng.choice([None, None, None, "no repeats"]),
+        )
+        self.requests.append(request)
+        self.ledger.add([request])
+
+    def disturb(self):
+        rng = self.rng
+        replica = rng.randrange(len(self.engines))
+        engine, chance = self.engines[replica], rng.random()
+        if chance < 0.04 and self.requests:
+            self.aborted.add(victim := rng.randrange(len(self.requests)))
+            for holder in self.ledger.abort([victim]):
+                self.engines[holder].abort(victim)
+        elif chance < 0.05:
+            self.tally(engine)
+            self.seen["deaths"] += 1
+            self.aborted |= {each.id for each in self.ledger.replica_down(replica, "killed")}
+            self.start(replica)
+        elif chance < 0.07 or (engine.paused and chance < 0.4):
+            self.updates += self.ledger.record(replica, engine.drain())
+            engine.paused = not engine.paused
+            flush = lambda: engine.forget_kv(self.new_offload())  # noqa: E731
+            rng.choice([engine.scheduler.retract, flush, lambda: None])()
+
+    def tally(self, engine):
+        totals, steps = engine.scheduler.totals, engine.executor.steps
+        self.seen["preemptions"] += totals.preemptions
+        self.seen["prefix hits"] += totals.prefix_hits
+        self.seen["accepted drafts"] += totals.accepted_tokens
+        self.seen["rejected drafts"] += totals.draft_tokens - totals.accepted_tokens
+        self.seen["restores"] += sum(len(step.restores) for step in steps)
+        self.seen[f"{engine.executor.most_in_flight or 1} in flight"] += 1
+
+    def check(self):
+        for engine in self.engines.values():
+            self.tally(engine)
+            assert engine.stats.blocks_used == 0
+        for request in self.requests:
+            own = [update for update in self.updates if update.id == request.id]
+            output, expected = output_of(own, request.id), solo_output(request)
+            if request.id in self.aborted:
+                assert output == expected[: len(output)]
+                continue
+            assert output == expected
+            assert [bool(u.finish_reason) for u in own] == [False] * (len(own) - 1) + [True]
+            self.seen["longer than the pool"] += (
+                request.max_length > engine.executor.capacity.tokens
+            )
+            if request.score_prompt:
+                scored = [(s.token_ids[0], -s.logprobs[0]) for s in own[0].prompt_logprobs]
+                assert scored == [(token, i) for i, token in enumerate(request.prompt[1:])]
+
+
+def check_accounts(engine):
+    pool, running = engine.scheduler.kv.pool, engine.scheduler.running.values()
+    held = Counter(block for each in running for block in each.blocks if block != NO_BLOCK)
+    assert all(pool.holders(block) == count for block, count in held.items())
+    assert pool.num_free == pool.num_blocks - len(held)
+
+
+def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
+    seen = Counter()
+    for seed in range(SCHEDULES):
+        simulation = Simulation(seed)
+        try:
+            simulation.run()
+            simulation.check()
+        except Exception as error:
+            error.add_note(f"seed {seed}: {simulation.options}")
+            raise
+        seen += simulation.seen
+    assert len(seen) == 10
+    assert min(seen.values()) > 30, seen

@@ -1,0 +1,186 @@
+"""Weights that change while serving."""
+
+import asyncio
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+from serve import LLM, AsyncLLM, EngineError, SamplingParams
+from tests.checkpoints import answer, load_oracle, random_prompt, save_model, shaken_copy
+
+PROMPT = random_prompt(70)
+PARAMS = SamplingParams(seed=2, max_tokens=12, ignore_eos=True, logprobs=2)
+LONG = SamplingParams(seed=2, max_tokens=400, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def other(tiny, tmp_path_factory):
+    return shaken_copy(tiny, tmp_path_factory.mktemp("other"))
+
+
+@pytest.fixture(scope="module")
+def shared_engine(tiny):
+    with AsyncLLM(tiny) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine, tiny):
+    asyncio.run(shared_engine.update_weights_from_disk(tiny, "old"))
+    return shared_engine
+
+
+def generate(llm):
+    return llm.generate(PROMPT, PARAMS, use_tqdm=False)[0]
+
+
+async def last(outputs):
+    return [output async for output in outputs][-1]
+
+
+async def begin(engine, count, mode):
+    """Streams that are paused after their first tokens."""
+    await engine.pause_generation("in_place")
+    streams = [engine.generate(random_prompt(20, seed), LONG) for seed in range(count)]
+    firsts = asyncio.gather(*map(anext, streams))
+    while engine._service.stats.waiting < count:
+        await asyncio.sleep(0.01)
+    await engine.continue_generation()
+    await firsts
+    await engine.pause_generation(mode)
+    return streams
+
+
+def logprobs(output, first=0, end=None):
+    pairs = list(zip(output.logprobs, output.token_ids, strict=True))
+    return [entry[token].logprob for entry, token in pairs[first:end]]
+
+
+def scored(llm, result, first=0, end=None):
+    tokens = result.outputs[0].token_ids
+    whole = {"prompt_token_ids": result.prompt_token_ids + tokens}
+    [again] = llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
+    pairs = list(zip(again.prompt_logprobs[-len(tokens) :], tokens, strict=True))
+    return [entry[token].logprob for entry, token in pairs[first:end]]
+
+
+def test_after_an_update_no_tier_gives_old_kv_and_output_is_a_fresh_engines(tiny, other, tmp_path):
+    pool = {"kv_cache_memory_bytes": 6 * 3072}
+    for tier in {"kv_offloading_size": 0.1}, {"kv_cache_dir": tmp_path}:
+        llm = LLM(tiny, **pool, **tier)
+        old = generate(llm)
+        llm.generate(random_prompt(80, seed=1), PARAMS, use_tqdm=False)
+        assert generate(llm).num_cached_tokens == 64
+        assert llm.update_weights_from_disk(other) == "1"
+        new = generate(llm)
+        assert answer(old) != answer(new) == answer(generate(LLM(other)))
+        assert (new.num_cached_tokens, new.outputs[0].weight_versions) == (0, [("1", 0)])
+        llm.generate(random_prompt(80, seed=1), PARAMS, use_tqdm=False)
+        llm.flush_cache()
+        assert generate(llm).num_cached_tokens == 0
+
+
+def test_open_streams_keep_their_tokens_and_say_which_weights_made_them(engine, llm, other):
+    async def scenario():
+        streams = await begin(engine, 16, "in_place")
+        await engine.update_weights_from_disk(other, "new")
+        await engine.continue_generation()
+        return await asyncio.gather(*map(last, streams))
+
+    fresh = LLM(other)
+    for result in asyncio.run(scenario()):
+        output = result.outputs[0]
+        (before, _), (after, switch) = output.weight_versions
+        assert (before, after, len(output.token_ids)) == ("old", "new", 400)
+        assert logprobs(output, 0, switch) == scored(llm, result, 0, switch)
+        assert logprobs(output, switch) == scored(fresh, result, switch)
+
+
+@pytest.mark.parametrize(
+    ("mode", "running", "waiting"), [("abort", 0, 0), ("retract", 0, 2), ("in_place", 2, 0)]
+)
+def test_a_pause_ends_requests_or_holds_them(engine, llm, mode, running, waiting):
+    async def scenario():
+        streams = await begin(engine, 2, mode)
+        await engine.pause_generation("in_place")  # by its end, any aborts have been counted
+        stats = engine._service.stats
+        assert (stats.running, stats.waiting) == (running, waiting)
+        assert bool(stats.blocks_used) == bool(running)
+        await engine.release_memory_occupation()
+        await engine.continue_generation()
+        assert engine._service.stats.running == 0
+        await engine.resume_memory_occupation()
+        return (await asyncio.gather(*map(last, streams)))[0].outputs[0]
+
+    output = asyncio.run(scenario())
+    expected = llm.generate(random_prompt(20), LONG, use_tqdm=False)[0].outputs[0]
+    assert output.finish_reason == ("abort" if mode == "abort" else "length")
+    assert output.logprobs == expected.logprobs[: len(output.token_ids)]
+
+
+def test_a_bad_checkpoint_leaves_the_old_weights_serving(engine, tiny, llm, tmp_path):
+    truncated = shaken_copy(tiny, tmp_path / "truncated")
+    (truncated / "model.safetensors").write_bytes(b"\x10" + bytes(9))
+    refusals = {
+        truncated: "truncated or damaged",
+        shaken_copy(
+            tiny, tmp_path / "cut", drop="model.norm.weight"
+        ): "lacks the tensor model.norm",
+        shaken_copy(tiny, tmp_path / "nan", change=lambda _, t: t / 0): "holds NaN or infinity",
+        save_model(tmp_path / "wider", intermediate_size=108): "its inner_size differs",
+        tmp_path: "has no config.json",
+    }
+    for folder, message in refusals.items():
+        with pytest.raises(ValueError, match=f"not changed.*{message}"):
+            asyncio.run(engine.update_weights_from_disk(folder))
+    for tensors, message in [
+        ({"model.norm.weight": torch.ones(3)}, "has shape"),
+        ({"model.nrom.weight": torch.ones(72)}, "model.nrom.weight"),
+        ({"model.norm.weight": [1]}, "Give one or more tensors"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            asyncio.run(engine.update_weights_from_tensor(tensors))
+    assert answer(asyncio.run(last(engine.generate(PROMPT, PARAMS)))) == answer(generate(llm))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("mixtral", {}), ("llama", {"tie_word_embeddings": True})]
+)
+def test_a_trainers_tensors_may_come_whole_or_in_buckets(tmp_path, family, config):
+    start = save_model(tmp_path / "start", family, **config)
+    end = shaken_copy(start, tmp_path / "end")
+    expected, llm = answer(generate(LLM(end))), LLM(start)
+    tensors = list(load_oracle(end).named_parameters())
+    for first in range(0, len(tensors), 5):
+        llm.update_weights_from_tensor(tensors[first : first + 5])
+    assert answer(generate(llm)) == expected
+    llm.update_weights_from_tensor(load_oracle(start).state_dict())
+    assert answer(generate(llm)) == answer(generate(LLM(start)))
+    [patch] = llm._rollouts.state.model.weights.patches
+    assert list(Path(patch).parent.iterdir()) == [Path(patch)]
+
+
+def test_released_memory_is_let_go_of_and_comes_back(tiny):
+    llm = LLM(tiny)
+    expected = answer(generate(llm))
+    worker = llm._backend.engine.executor
+    cache, weight = weakref.ref(worker._runner), weakref.ref(worker._model.decoder.head.norm.weight)
+    llm.release_memory_occupation(["kv_cache"])
+    assert (cache(), weight() is None) == (None, False)
+    llm.release_memory_occupation()
+    assert weight() is None
+    llm.resume_memory_occupation(["weights"])
+    with pytest.raises(EngineError, match="released"):
+        generate(llm)
+    llm.resume_memory_occupation(["kv_cache"])
+    assert answer(generate(llm)) == expected
+
+
+def test_the_manuals_example_runs(tiny, capsys):
+    manual = (Path(__file__).parents[1] / "docs/rollouts.md").read_text()
+    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    exec(re.sub(r'MODEL = ".*"', f"MODEL = {str(tiny)!r}", example), {})
+    assert "[('step-2', 0)]" in capsys.readouterr().out
