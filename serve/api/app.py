@@ -14,6 +14,7 @@ from serve.api.metrics import Metrics
 from serve.api.middleware import LimitBody, RequestLog, RequireKey
 from serve.api.openai_routes import openai_routes
 from serve.api.operator_routes import OPEN_PATHS, operator_routes
+from serve.api.rollout_routes import rollout_routes
 from serve.service import Service
 
 
@@ -24,6 +25,7 @@ class AppOptions:
     allowed_origins: Sequence[str]
     max_request_bytes: int
     max_num_queued_reqs: int
+    enable_rollout_control: bool
 
 
 def create_app(service: Service, options: AppOptions) -> tuple[ASGIApp, Metrics]:
@@ -44,6 +46,8 @@ def create_app(service: Service, options: AppOptions) -> tuple[ASGIApp, Metrics]
         dependencies=admission.dependencies(),
     )
     app.include_router(operator_routes(service, metrics))
+    if options.enable_rollout_control:
+        app.include_router(rollout_routes(service))
     return _with_middleware(app, options), metrics
 
 

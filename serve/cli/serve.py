@@ -64,12 +64,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
     )
+    add(
+        "--enable-rollout-control",
+        action="store_true",
+        help="add the routes that pause generation and replace the weights; needs an API key",
+    )
     add_model_names_flag(parser)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config, keys = engine_config(arguments), api_keys(arguments.api_key)
+    if arguments.enable_rollout_control and not keys:
+        raise StartupError(
+            "--enable-rollout-control lets clients replace the model, so it needs --api-key."
+        )
     if not arguments.shutdown_timeout >= 0:
         raise StartupError(f"--shutdown-timeout cannot be {arguments.shutdown_timeout:g}.")
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
@@ -83,6 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
             allowed_origins=arguments.allowed_origins,
             max_request_bytes=arguments.max_request_bytes,
             max_num_queued_reqs=arguments.max_num_queued_reqs,
+            enable_rollout_control=arguments.enable_rollout_control,
         )
         host, port = listener.getsockname()[:2]
         if not keys and not ipaddress.ip_address(host).is_loopback:
