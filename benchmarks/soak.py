@@ -6,6 +6,7 @@ descriptors or processes grow. Other flags go to `lockstep serve`.
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import re
@@ -150,7 +151,8 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
             await asyncio.sleep(0.5)
         await load
         last = await users.ask(users.cases[0], "whole")
-        after = await idle_usage(server)
+    gc.collect()  # a cancelled request can leave our end of its connection open
+    after = await idle_usage(server)
 
     third = len(samples) // 3 or 1
     early, late = (max(s.mebibytes for s in part) for part in (samples[:third], samples[-third:]))
