@@ -1,30 +1,31 @@
 """`lockstep serve` as a process: how it starts, and how it ends."""
 
+import json
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack
 
 import httpx
-import psutil
 import pytest
 
-from tests.checkpoints import REAL_MODEL, save_model
-from tests.server import COMMAND, running_server, wait_for
+from tests.checkpoints import REAL_MODEL
+from tests.processes import gone
+from tests.server import COMMAND, ENDLESS, environment, running_server, wait_for
 
-ENDLESS = {"prompt": [5], "max_tokens": 900_000, "ignore_eos": True}
 
-
-def failure(*arguments):
-    done = subprocess.run([*COMMAND, "serve", *map(str, arguments)], capture_output=True, text=True)
+def failure(*arguments, **variables):
+    command = [*COMMAND, "serve", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(**variables))
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
     return line
 
 
-def gone(processes):
-    return not psutil.wait_procs(processes, timeout=0)[1] or all(
-        process.status() == psutil.STATUS_ZOMBIE for process in processes
-    )
+def last_event(response):
+    *_, last, done = filter(None, response.iter_lines())
+    assert done == "data: [DONE]"
+    return json.loads(last.removeprefix("data: "))
 
 
 def test_a_taken_port_gives_one_line(tiny):
@@ -49,8 +50,17 @@ def test_a_truncated_checkpoint_gives_one_line(edited):
     assert "truncated" in failure(file.parent, "--port", 0)
 
 
+def test_an_empty_key_does_not_open_the_server(tiny):
+    assert "--api-key is empty" in failure(tiny, "--api-key", "")
+    assert "LOCKSTEP_API_KEY is empty" in failure(tiny, LOCKSTEP_API_KEY="")
+
+
+def test_rollout_control_is_refused_without_a_key(tiny):
+    assert "needs --api-key" in failure(tiny, "--enable-rollout-control")
+
+
 def test_the_real_model_streams_chat_and_ctrl_c_ends_it_quietly():
-    with running_server(REAL_MODEL) as server:
+    with running_server(REAL_MODEL, "--shutdown-timeout", "0") as server:
         chunks = server.client.chat.completions.create(
             model=REAL_MODEL,
             messages=[{"role": "user", "content": "What is the capital of France?"}],
@@ -59,25 +69,42 @@ def test_the_real_model_streams_chat_and_ctrl_c_ends_it_quietly():
             stream=True,
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        preflight = {"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
+        response = httpx.options(f"{server.url}/v1/completions", headers=preflight)
+        assert "access-control-allow-origin" not in response.headers
+
         children = server.children
-        server.process.send_signal(signal.SIGINT)
-        server.process.wait(30)
+        with server.stream(ENDLESS | {"max_tokens": 4000}) as overdue:
+            server.process.send_signal(signal.SIGINT)
+            assert "error" in last_event(overdue)
+        assert server.process.wait(60) == 0
         wait_for(lambda: gone(children))
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_client_that_hangs_up_frees_its_place_and_a_killed_parent_leaves_no_child(tmp_path):
-    folder = save_model(tmp_path, max_position_embeddings=10**6)
-    with running_server(folder, "--max-num-seqs", "1") as server:
-        url = f"{server.url}/v1/completions"
-        with httpx.stream("POST", url, json=ENDLESS | {"stream": True}):
-            for queued in (ENDLESS, ENDLESS | {"stream": True}):
-                with pytest.raises(httpx.ReadTimeout):
-                    httpx.post(url, json=queued, timeout=0.5)
-        with pytest.raises(httpx.ReadTimeout):
-            httpx.post(url, json=ENDLESS, timeout=0.5)
-        assert httpx.post(url, json={"prompt": [5]}, timeout=60).status_code == 200
+def test_sigterm_lets_open_requests_finish_and_ctrl_c_then_ends_the_rest(roomy):
+    flags = ("--max-num-seqs", "1", "--shutdown-timeout", "600")
+    with running_server(roomy, *flags, VLLM_API_KEY="old") as server, ExitStack() as streams:
+        assert server.post(json={"prompt": [5]}).status_code == 401
+        server.key = "old"
+        with server.stream(ENDLESS):
+            short = streams.enter_context(server.stream(ENDLESS | {"max_tokens": 9}))
+            endless = streams.enter_context(server.stream(ENDLESS))
+            server.wait_for_load(running=1, waiting=2)
+            server.process.terminate()
+            wait_for(lambda: "Open requests (3)" in server.log.read_text())
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"{server.url}/health")
+        assert last_event(short)["choices"][0]["finish_reason"] == "length"
 
+        server.process.send_signal(signal.SIGINT)
+        assert "error" in last_event(endless)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_killed_parent_leaves_no_child(roomy):
+    with running_server(roomy) as server, server.stream(ENDLESS):
         children = server.children
         server.process.kill()
         assert children
