@@ -34,9 +34,8 @@ def main() -> None:
     prompts = [ids[start : start + WINDOW] for start in range(0, len(ids) - 1, WINDOW)]
 
     exact = lockstep_logits(args.model, prompts)
-    print(
-        f"{len(exact):,} predictions\n\n| variant | KL divergence | top-1 agreement |\n|---|---|---|"
-    )
+    print(f"{len(exact):,} predictions\n")
+    print("| variant | KL divergence | top-1 agreement |\n|---|---|---|")
     for name, logits in variants(args.model, prompts):
         divergence, agreement = compare(exact, logits)
         print(f"| {name} | {divergence:.5f} | {agreement:.1%} |", flush=True)
