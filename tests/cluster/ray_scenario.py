@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import socket
 import struct
 import subprocess
@@ -32,6 +33,7 @@ def make_network():
 
 def start_cluster(folder):
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ADDRESS=f"{HEAD}:6379", RAY_TMPDIR=folder)
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     ray = [Path(sys.executable).with_name("ray"), "start", "--disable-usage-stats", "--num-cpus=2"]
     ray += ["--object-store-memory=80000000", f"--plasma-directory={folder}"]
     head = ["--head", f"--node-ip-address={HEAD}", "--include-dashboard=false"]

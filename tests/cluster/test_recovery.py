@@ -115,7 +115,7 @@ def test_a_server_is_private_idle_and_truthful_and_exits_if_it_cannot_restart(de
         assert httpx.get(f"{server.url}/health").status_code == 200
         processes = [psutil.Process(server.process.pid), *server.children]
         sockets = [each for process in processes for each in process.net_connections()]
-        assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
         wait_for(lambda: all(process.cpu_percent(0.5) < 3 for process in processes))
 
         shutil.rmtree(cache)
