@@ -39,12 +39,12 @@ def stored(outputs, inputs, dtype, bits):
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
-@pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.parametrize("rows", [3, 100])
 def test_products_in_16_bits_match_the_reference(half, bits, rows):
-    x, bias = torch.randn(rows, 300).to(half), torch.randn(2 * 70).to(half)
-    w, logits = stored(2 * 70, 300, half, bits), torch.randn(rows, 3)
+    x, bias = torch.randn(rows, 1100).to(half), torch.randn(2 * 70).to(half)
+    w, logits = stored(2 * 70, 1100, half, bits), torch.randn(rows, 3)
     experts = [
-        [stored(*shape, half, bits) for _ in range(3)] for shape in ((2 * 40, 300), (300, 40))
+        [stored(*shape, half, bits) for _ in range(3)] for shape in ((2 * 40, 1100), (1100, 40))
     ]
 
     def run(kernels, x):

@@ -14,6 +14,7 @@ from serve.kernels.triton.tiles import Tile
 from serve.kernels.triton.weights import Matrix, load_weights
 
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so find a weight in the L2 cache
+_LEAST_FITTED = 128  # no side of a GPU's tile is longer, so only the interpreter's are cut
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -25,10 +26,10 @@ class Queues(NamedTuple):
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> Tensor:
-    columns = _columns(matrix, tile)
-    grid = triton.cdiv(out.shape[1], columns), triton.cdiv(len(out), tile.rows)
+    tile = _fit(tile, matrix)
+    grid = triton.cdiv(out.shape[1], tile.columns), triton.cdiv(len(out), tile.rows)
     _product[grid](
-        x, matrix, out, len(out), tile.rows, columns, tile.depth,
+        x, matrix, out, len(out), tile.rows, tile.columns, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
@@ -36,17 +37,23 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> Tensor:
 
 def multiply_grouped(x: Tensor, matrix: Matrix, out: Tensor, queues: Queues, tile: Tile) -> Tensor:
     """Give each pair's row of `out` its expert's product. `x` has a row a pair, or a token."""
-    (experts, tokens), pairs, columns = queues.pairs.shape, len(out), _columns(matrix, tile)
+    (experts, tokens), pairs, tile = queues.pairs.shape, len(out), _fit(tile, matrix)
     most_tiles = min(pairs, pairs // tile.rows + experts)  # each queue may end in a partial one
-    _grouped_product[triton.cdiv(out.shape[1], columns), most_tiles](
+    _grouped_product[triton.cdiv(out.shape[1], tile.columns), most_tiles](
         x, matrix, out, queues, tokens, pairs // len(x), len(queues.lengths),
-        tile.rows, columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def _columns(matrix: Matrix, tile: Tile) -> int:
-    return tile.columns // 2 if matrix.gated else tile.columns  # a gate doubles the accumulators
+def _fit(tile: Tile, matrix: Matrix) -> Tile:
+    """A gate doubles the accumulators, and a small weight needs no large tile."""
+    columns, depth = (
+        max(triton.next_power_of_2(size.value), _LEAST_FITTED)
+        for size in (matrix.outputs, matrix.inputs)
+    )
+    most_columns = tile.columns // 2 if matrix.gated else tile.columns
+    return tile._replace(columns=min(columns, most_columns), depth=min(depth, tile.depth))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -15,14 +15,13 @@ from torch import Tensor
 from serve.kernels.protocol import Draws, TopLogprobs
 from serve.kernels.triton.tiles import Tiling
 
-_MAX_BLOCK = 8192
 _INFINITY = tl.constexpr(float("inf"))
 
 
 def sample(logits: Tensor, draws: Draws, tiling: Tiling) -> Tensor:
     count, vocabulary = logits.shape
     tokens = logits.new_empty(count, dtype=torch.int32)
-    rows, block, warps = tiling.row_tile(min(vocabulary, _MAX_BLOCK))
+    rows, block, warps = tiling.logit_tile(vocabulary)
     settings = draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps, draws.noise_keys
     _sample[triton.cdiv(count, rows),](
         tokens, logits, *settings, count, vocabulary, rows, block, num_warps=warps
@@ -143,7 +142,7 @@ def logprobs(logits: Tensor, token_ids: Tensor, top: int, tiling: Tiling) -> Top
         logits.new_empty(count, 1 + top),
         token_ids.new_empty(count),
     )
-    rows, block, warps = tiling.row_tile(min(vocabulary, _MAX_BLOCK))
+    rows, block, warps = tiling.logit_tile(vocabulary)
     _logprobs[triton.cdiv(count, rows),](
         out, logits, token_ids, top, count, vocabulary, rows, block, num_warps=warps
     )

@@ -10,6 +10,7 @@ import triton
 
 LEAST_DOT = 16  # tensor cores take no side shorter than this
 _FEW_ROWS = 32  # up to here a product only streams its weights
+_LOGITS_AT_ONCE = 8192
 
 
 class Tile(NamedTuple):
@@ -43,6 +44,7 @@ class Tiling:
     scratch_bytes: int = 2**28  # for the sums of splits
     programs: int = 512  # enough to fill the chip
     row_elements: int = 1024  # narrower rows share a program
+    logit_elements: int = 1024
     max_captured_rows: int = 512
     batch_invariant: bool = False
 
@@ -56,8 +58,10 @@ class Tiling:
         return tile._replace(rows=rows, columns=columns)
 
     def row_tile(self, width: int) -> RowTile:
-        width = triton.next_power_of_2(width)
-        return RowTile(max(self.row_elements // width, 1), width, min(max(width // 512, 4), 16))
+        return _row_tile(width, self.row_elements)
+
+    def logit_tile(self, vocabulary: int) -> RowTile:
+        return _row_tile(min(vocabulary, _LOGITS_AT_ONCE), self.logit_elements)
 
     def _choose(self, tiles: Tiles, few_rows: bool, itemsize: int) -> Tile:
         if itemsize == 4:
@@ -65,6 +69,11 @@ class Tiling:
         if self.batch_invariant:
             return tiles.fixed
         return tiles.few_rows if few_rows else tiles.many_rows
+
+
+def _row_tile(width: int, elements: int) -> RowTile:
+    width = triton.next_power_of_2(width)
+    return RowTile(max(elements // width, 1), width, warps=min(max(width // 512, 4), 16))
 
 
 # For 99 KiB of shared memory, which is the least that a GPU from sm_80 on gives a program.
@@ -92,14 +101,15 @@ _LARGE = Tiling(
 )
 _BY_CAPABILITY = {80: _LARGE, 90: _LARGE}
 
-# The interpreter's cost is by the operation, whatever its size.
+# The interpreter pays far more for an operation than for an element.
 INTERPRETER = Tiling(
-    products=Tiles(*(Tile(rows, 128, 1, 1, depth=256) for rows in (16, 64, 32, 32))),
+    products=Tiles(*(Tile(rows, 256, 1, 1, depth=1024) for rows in (16, 64, 32, 32))),
     attention=Tiles(*(Tile(rows, 64, 1, 1) for rows in (16, 256, 128, 128))),
     split=128,
     scratch_bytes=2**22,
     programs=8,
-    row_elements=2**16,
+    row_elements=2**14,
+    logit_elements=2**17,
     max_captured_rows=8,
 )
 
