@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks.kernels import measure, prepare, print_row
+from benchmarks.kernel_speed import measure, prepare, print_row
 from serve import LLM, SamplingParams
 from serve.bench.ceilings import Ceilings
 from serve.bench.workload import Workload

@@ -1,6 +1,6 @@
 """Each kernel beside its best PyTorch equivalent, on the GPU if there is one.
 
-python -m benchmarks.kernels
+python -m benchmarks.kernel_speed
 """
 
 import statistics
