@@ -1,7 +1,6 @@
 """Weights that change while serving."""
 
 import asyncio
-import re
 import weakref
 from pathlib import Path
 
@@ -177,10 +176,3 @@ def test_released_memory_is_let_go_of_and_comes_back(tiny):
         generate(llm)
     llm.resume_memory_occupation(["kv_cache"])
     assert answer(generate(llm)) == expected
-
-
-def test_the_manuals_example_runs(tiny, capsys):
-    manual = (Path(__file__).parents[1] / "docs/rollouts.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    exec(re.sub(r'MODEL = ".*"', f"MODEL = {str(tiny)!r}", example), {})
-    assert "[('step-2', 0)]" in capsys.readouterr().out

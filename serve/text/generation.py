@@ -85,17 +85,6 @@ class Generation:
         """The ids of its sequences that the engine should still be running."""
         return [id_ for id_, choice in self._choices.items() if not choice.finish_reason]
 
-    @property
-    def failed(self) -> bool:
-        return any(choice.finish_reason == "error" for choice in self._choices.values())
-
-    @property
-    def failure(self) -> str:
-        """What to tell the client if it has failed."""
-        if self.requests[0].grammar:
-            return "The grammar grew too costly to follow, or allowed no token with a finite logit."
-        return "The model's logits for this request were not finite."
-
     def apply(self, update: Update) -> bool:
         """Return whether a stop string has ended the sequence, which the engine cannot know."""
         choice = self._choices[update.id]
