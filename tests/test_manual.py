@@ -67,6 +67,8 @@ def test_links_between_pages_lead_somewhere():
 )
 def test_a_pages_examples_run(tiny, tmp_path, monkeypatch, capsys, page, printed):
     monkeypatch.chdir(tmp_path)
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+    for example in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL
+    ):
         exec(example.replace(REAL_MODEL, str(tiny)), {})
     assert re.search(printed, capsys.readouterr().out)

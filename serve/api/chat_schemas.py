@@ -1,13 +1,17 @@
 """The parts of a request that describe a conversation and its tools."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, model_validator
 
 from serve.errors import RequestError
 from serve.text.frontend import Frontend
 from serve.text.turn import Function, ToolUse
+
+T = TypeVar("T")
+# Bodies are checked on the event loop, where an error for each of a million items would stall it.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Schema(BaseModel):
@@ -19,7 +23,7 @@ class Schema(BaseModel):
 
 class ChatMessage(Schema, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[dict[str, Any]] = ""
+    content: str | Items[dict[str, Any]] = ""
 
 
 class FunctionDefinition(Schema):
@@ -36,7 +40,7 @@ class Tool(Schema):
 
 class AllowedTools(Schema):
     mode: Literal["auto", "required"]
-    tools: list[Tool] = Field(min_length=1)
+    tools: Items[Tool] = Field(min_length=1)
 
 
 class AllowedToolChoice(Schema):
@@ -48,9 +52,9 @@ ToolChoice = Literal["none", "auto", "required"] | Tool | AllowedToolChoice
 
 
 class Conversation(Schema):
-    messages: list[ChatMessage]
-    tools: list[Tool] = Field(default_factory=list)
-    documents: list[dict[str, Any]] | None = None
+    messages: Items[ChatMessage]
+    tools: Items[Tool] = Field(default_factory=list)
+    documents: Items[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None

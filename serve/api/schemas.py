@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from serve.api.chat_schemas import ChatMessage, Conversation, Schema, ToolChoice, tool_use
+from serve.api.chat_schemas import ChatMessage, Conversation, Items, Schema, ToolChoice, tool_use
 from serve.errors import RequestError
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from serve.text.turn import ToolUse
@@ -74,10 +74,10 @@ class GenerationRequest(Schema, extra="allow"):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[StrictInt] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -131,7 +131,7 @@ class GenerationRequest(Schema, extra="allow"):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -172,11 +172,11 @@ class ChatRequest(GenerationRequest, Conversation):
 class TokenizeRequest(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: list[ChatMessage] = Field(default_factory=list)
+    messages: Items[ChatMessage] = Field(default_factory=list)
     add_special_tokens: bool | None = None  # by default a prompt gets them, and a template has them
     return_token_strs: bool = False
 
 
 class DetokenizeRequest(Schema):
     model: str | None = None
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]

@@ -17,7 +17,7 @@ from serve.engine.steps import NO_TOKEN, StepResult
 from serve.engine.waiting import WaitingQueue
 from serve.outputs import FinishReason
 
-_NO_TOKEN_ERROR = "No token could be drawn: the logits were not finite, or a grammar grew too costly."
+_NO_TOKEN_ERROR = "No token can follow: the logits were not finite, or a grammar grew too costly."
 
 
 class Scheduler:

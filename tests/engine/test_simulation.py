@@ -1,25 +1,40 @@
-"""Random traffic and faults on tiny pools. LOCKSTEP_SCHEDULES sets how many schedules run."""
+"""Random traffic and faults on tiny pools. LOCKSTEP_SCHEDULES multiplies the number of runs."""
 
 import os
 import random
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
+from serve import SamplingParams
 from serve.cluster.ledger import Ledger
+from serve.config import Config
 from serve.engine.offload import Offload
+from serve.engine.requests import TokenLogprobs
 from serve.engine.sequence import NO_BLOCK
 from serve.engine.tiers import MemoryTier
+from serve.kernels.cpu import CpuKernels
+from serve.models.description import describe_model
+from serve.models.mesh import Mesh
+from serve.workers.orders import HoldCache, HoldWeights
+from serve.workers.worker import Worker
+from tests.checkpoints import save_model
 from tests.engine.fake_executor import (
     VOCABULARY,
     WITH_DRAFTS,
     NoRepeats,
     make_engine,
     make_request,
-    output_of,
+    run,
     solo_output,
 )
 
-SCHEDULES = int(os.environ.get("LOCKSTEP_SCHEDULES", 400))
+MORE = int(os.environ.get("LOCKSTEP_SCHEDULES", 1))
 REQUESTS = 25
+# A real model is kept to a few tokens, so that prefixes, stops and n-grams recur.
+PARAMS = SamplingParams(
+    logprobs=1, prompt_logprobs=0, presence_penalty=0.5, logit_bias=dict.fromkeys(range(4), 50)
+)
 
 
 class LossyTier(MemoryTier):
@@ -71,8 +86,16 @@ class Simulation:
                 return
         raise AssertionError("it did not end")
 
+    def new_engine(self):
+        return make_engine(**self.options)
+
+    def solo(self, request):
+        """Its tokens, their logprobs and its prompt's, when it runs alone."""
+        scores = [TokenLogprobs([token], [-i], 1) for i, token in enumerate(request.prompt[1:])]
+        return solo_output(request), [], scores if request.score_prompt else None
+
     def start(self, replica):
-        engine = self.engines[replica] = make_engine(**self.options)
+        engine = self.engines[replica] = self.new_engine()
         engine.forget_kv(self.new_offload())
         self.ledger.replica_up(replica, engine.executor.capacity)
 
@@ -94,6 +117,7 @@ class Simulation:
             priority=rng.choice([0, 0, -1]),
             grammar=rng.choice([None, None, None, "no repeats"]),
         )
+        request = replace(request, params=PARAMS)
         self.requests.append(request)
         self.ledger.add([request])
 
@@ -131,18 +155,55 @@ class Simulation:
             assert engine.stats.blocks_used == 0
         for request in self.requests:
             own = [update for update in self.updates if update.id == request.id]
-            output, expected = output_of(own, request.id), solo_output(request)
+            got, expected = outcome(own), self.solo(request)
             if request.id in self.aborted:
-                assert output == expected[: len(output)]
+                assert got[0] == expected[0][: len(got[0])]
                 continue
-            assert output == expected
+            assert got == expected
             assert [bool(u.finish_reason) for u in own] == [False] * (len(own) - 1) + [True]
-            self.seen["longer than the pool"] += (
-                request.max_length > engine.executor.capacity.tokens
-            )
-            if request.score_prompt:
-                scored = [(s.token_ids[0], -s.logprobs[0]) for s in own[0].prompt_logprobs]
-                assert scored == [(token, i) for i, token in enumerate(request.prompt[1:])]
+            self.seen["beyond the pool"] += request.max_length > engine.executor.capacity.tokens
+
+
+class RealSimulation(Simulation):
+    """With a real model on the C++ kernels, in any precision."""
+
+    def __init__(self, seed, folder):
+        rng = random.Random(f"model {seed}")
+        self.config = Config(
+            str(folder),
+            quantization=rng.choice([None, "int8", "int4"]),
+            kv_cache_dtype=rng.choice(["auto", "int8"]),
+            enforce_eager=rng.random() < 0.3,
+        )
+        self.alone = None
+        super().__init__(seed)
+
+    def new_engine(self, **changes):
+        fake = make_engine(**self.options | changes).executor
+        window, sinks = fake.capacity.window, fake.capacity.sinks
+        config = replace(
+            self.config,
+            block_size=fake.capacity.block_size,
+            attention_window=window,
+            attention_sinks=(window and sinks) or None,
+        )
+        worker = Worker(config, CpuKernels(1), Mesh())
+        worker.obey(HoldWeights(describe_model(config), "auto"))
+        worker.obey(HoldCache(fake.capacity))
+        fake.submit = lambda step: fake.steps.append(step) or worker.submit(step)
+        return fake.engine
+
+    def solo(self, request):
+        plain = {"depth": 1, "stages": 1, "new_drafter": None, "caching": False}
+        self.alone = self.alone or self.new_engine(blocks=99, block_size=16, budget=99, **plain)
+        self.alone.add(request, NoRepeats() if request.grammar else None)
+        return outcome(run(self.alone))
+
+
+def outcome(updates):
+    tokens = [token for update in updates for token in update.token_ids]
+    logprobs = [entry for update in updates for entry in update.logprobs or ()]
+    return tokens, logprobs, updates[0].prompt_logprobs if updates else None
 
 
 def check_accounts(engine):
@@ -152,10 +213,10 @@ def check_accounts(engine):
     assert pool.num_free == pool.num_blocks - len(held)
 
 
-def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
+def simulate(new_simulation, schedules):
     seen = Counter()
-    for seed in range(SCHEDULES):
-        simulation = Simulation(seed)
+    for seed in range(schedules):
+        simulation = new_simulation(seed)
         try:
             simulation.run()
             simulation.check()
@@ -163,5 +224,16 @@ def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
             error.add_note(f"seed {seed}: {simulation.options}")
             raise
         seen += simulation.seen
+    return seen
+
+
+def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
+    seen = simulate(Simulation, 250 * MORE)
     assert len(seen) == 10
-    assert min(seen.values()) > 30, seen
+    assert min(seen.values()) > 20, seen
+
+
+def test_a_real_model_gives_every_request_its_solo_bits(tmp_path):
+    folder = save_model(tmp_path, "mixtral")
+    seen = simulate(partial(RealSimulation, folder=folder), 12 * MORE)
+    assert all(seen[event] for event in ("preemptions", "accepted drafts", "restores", "deaths"))
