@@ -130,6 +130,7 @@ class LLM:
         with self._lock:
             self._close_backend()
             self._frontend.close()
+            self._rollouts.close()
 
     def __enter__(self) -> Self:
         return self

@@ -29,6 +29,7 @@ class Rollouts:
         self._config, self._control = config, control
         self._lock = threading.Lock()
         self._updates = 0
+        self._released: set[str] = set()
         self._patches: dict[str, frozenset[str]] = {}  # our files, and the tensors in each
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._file_names = (f"{number}.safetensors" for number in itertools.count())
@@ -43,22 +44,30 @@ class Rollouts:
 
     def flush_cache(self) -> None:
         with self._lock:
-            self._control(Flush())
+            try:
+                self._control(Flush())
+            except StartupError as error:
+                raise RequestError(f"The cache was not flushed. {error}") from None
 
     def release_memory(self, tags: Tags) -> None:
-        """The KV cache goes with the weights."""
         with self._lock:
-            keeps_weights = "weights" not in _checked(tags) and self.state.holds_weights
-            self._become(replace(self.state, holds_cache=False, holds_weights=keeps_weights))
+            self._set_released(self._released | _checked(tags))
 
     def occupy_memory(self, tags: Tags) -> None:
-        """The weights come with the KV cache."""
         with self._lock:
-            state, wanted = self.state, _checked(tags)
-            if not state.holds_weights and not state.model.weights.unchanged:
+            before = self._released
+            after = before - _checked(tags)
+            if "weights" in before - after and not self.state.model.weights.unchanged:
                 raise RequestError("The weights' files have changed. Update the weights first.")
-            holds_cache = state.holds_cache or "kv_cache" in wanted
-            self._become(replace(state, holds_cache=holds_cache, holds_weights=True))
+            try:
+                self._set_released(after)
+            except StartupError as error:
+                self._set_released(before | {"weights"})
+                raise RequestError(f"The memory is still released. {error}") from None
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
 
     def update_from_disk(self, source: str, version: str | None, pause: bool = False) -> str:
         with self._lock:
@@ -116,13 +125,18 @@ class Rollouts:
                 covered |= self._patches[earlier]
         return WeightFiles.of(current.files, kept)
 
+    def _set_released(self, tags: set[str]) -> None:
+        """A KV cache is no use without weights, so it goes with them."""
+        self._released = tags
+        self._become(replace(self.state, holds_cache=not tags, holds_weights="weights" not in tags))
+
     def _become(self, state: State, retract: bool = False) -> None:
         self.state = state
         self._control(Become(state, retract))
 
 
-def _checked(tags: Tags) -> list[str]:
+def _checked(tags: Tags) -> set[str]:
     listed = [tags] if isinstance(tags, str) else list(tags or _TAGS)
     if unknown := [tag for tag in listed if tag not in _TAGS]:
         raise RequestError(f"The tags are {', '.join(_TAGS)}, not {unknown[0]!r}.", "tags")
-    return listed
+    return set(listed) - {"cuda_graph"}

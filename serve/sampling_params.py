@@ -85,7 +85,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         # Values are copied into plain types, so that nothing changes once it has been checked.
         plain = {
-            name: _number(name, value, *bounds)
+            name: number(name, value, *bounds)
             for name, bounds in _RANGES.items()
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL
         }
@@ -118,7 +118,7 @@ def token_ids(name: str, values: object) -> list[int]:
     """Check that `values` holds integers. Whether the model has such tokens is checked later."""
     if not isinstance(values, Iterable) or isinstance(values, str | bytes):
         raise RequestError(f"{name} must be a list of token ids.", name)
-    return [v if type(v) is int else _number(name, v, int, 0, _INT32_MAX) for v in values]
+    return [v if type(v) is int else number(name, v, int, 0, _INT32_MAX) for v in values]
 
 
 def unicode_text(name: str, text: str) -> str:
@@ -132,7 +132,7 @@ def unicode_text(name: str, text: str) -> str:
     return text
 
 
-def _number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
+def number(name: str, value: Any, kind: type, least: float, greatest: float) -> Any:
     is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
     if not (is_number and least <= value <= greatest):
         wanted = "an integer" if kind is int else "a number"
@@ -173,5 +173,5 @@ def _structure(name: str, value: Any) -> Any:
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
-    values = [_number("logit_bias", value, float, -100, 100) for value in bias.values()]
+    values = [number("logit_bias", value, float, -100, 100) for value in bias.values()]
     return dict(zip(token_ids("logit_bias", bias.keys()), values, strict=True))

@@ -126,6 +126,7 @@ class Service:
     def close(self) -> None:
         self._engine.close()
         self.frontend.close()
+        self.rollouts.close()
 
     def _start(self, generations: Sequence[Generation], reader: _Reader) -> None:
         with self._lock:

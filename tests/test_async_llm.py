@@ -73,6 +73,8 @@ def test_ending_a_stream_frees_the_engines_only_slot(engine, how):
 def test_a_bad_request_raises_in_its_own_stream(engine):
     with pytest.raises(ValueError, match="token id"):
         run(collect(engine.generate({"prompt_token_ids": [-1]})))
+    with pytest.raises(ValueError, match="priority must be an integer"):
+        run(collect(engine.generate("Hello", priority=0.5)))
 
 
 def test_a_start_up_error_in_the_engine_process_reaches_the_caller(folder):

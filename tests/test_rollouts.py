@@ -176,3 +176,30 @@ def test_released_memory_is_let_go_of_and_comes_back(tiny):
         generate(llm)
     llm.resume_memory_occupation(["kv_cache"])
     assert answer(generate(llm)) == expected
+
+
+def test_resuming_too_early_is_refused_and_the_released_tags_are_enough(tiny, monkeypatch):
+    llm = LLM(tiny)
+    expected = answer(generate(llm))
+    llm.release_memory_occupation(["weights"])
+    with monkeypatch.context() as patch:
+        patch.setattr("serve.workers.memory.available_memory", lambda: 1000)
+        with pytest.raises(ValueError, match=r"still released\. The weights need"):
+            llm.resume_memory_occupation(["weights"])
+    llm.resume_memory_occupation(["weights"])
+    assert answer(generate(llm)) == expected
+
+
+def test_a_new_tied_embedding_replaces_a_stored_head_too(tmp_path):
+    start = save_model(tmp_path / "start", tie_word_embeddings=True)
+    end = shaken_copy(start, tmp_path / "end")
+    llm = LLM(start)
+    llm.update_weights_from_tensor(load_oracle(start).state_dict())
+    llm.update_weights_from_tensor(load_oracle(end).named_parameters())
+    assert answer(generate(llm)) == answer(generate(LLM(end)))
+
+
+def test_weights_that_overflow_the_served_precision_are_refused(tiny):
+    huge = {"lm_head.weight": torch.full((331, 72), 1e6)}
+    with pytest.raises(ValueError, match=r"lm_head\.weight holds NaN or infinity"):
+        LLM(tiny, dtype="float16").update_weights_from_tensor(huge)

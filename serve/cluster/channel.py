@@ -44,6 +44,7 @@ class Channel:
             with self._sending:
                 self._socket.sendall(_LENGTH.pack(len(data)) + data)
         except OSError:
+            self.interrupt()  # half a message may have gone
             raise EOFError from None
 
     def receive(self, *kinds: type, timeout: float | None = None) -> Any:

@@ -14,8 +14,8 @@ from serve.cluster.channel import Channel
 from serve.config import Config
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
-from serve.errors import StartupError
-from serve.workers.orders import CheckWeights, Footprint, Order
+from serve.errors import EngineError, StartupError
+from serve.workers.orders import Footprint, HoldCache, Measure, Order
 from serve.workers.worker import Worker
 
 
@@ -46,9 +46,7 @@ class Group:
         for follower in self._followers:
             follower.send(order)
         outcomes = [_obey(self._worker, order)]
-        # After a refusal to hold something, the others may be waiting for us for ever.
-        if not outcomes[0].refusal or isinstance(order, CheckWeights):
-            outcomes += [follower.receive(_Outcome) for follower in self._followers]
+        outcomes += [follower.receive(_Outcome) for follower in self._followers]
         if refusal := next((each.refusal for each in outcomes if each.refusal), None):
             raise StartupError(refusal)
         footprints = [outcome.footprint for outcome in outcomes]
@@ -80,23 +78,23 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
     answers: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
 
     def answer() -> None:
-        while True:
-            leader.send(answers.get()())
+        with worker.on_device():  # or this thread would open a context on the first GPU
+            while True:
+                leader.send(answers.get()())
 
     threading.Thread(target=answer, daemon=True).start()
     while True:
         message = leader.receive(Step, *get_args(Order))
         if isinstance(message, Step):
             answers.put(worker.submit(message))
-            continue
-        outcome = _obey(worker, message)
-        if outcome.refusal and not isinstance(message, CheckWeights):
-            raise StartupError(outcome.refusal)
-        leader.send(outcome)
+        else:
+            leader.send(_obey(worker, message))
 
 
 def _obey(worker: Worker, order: Order) -> _Outcome:
     try:
         return _Outcome(worker.obey(order))
     except StartupError as error:
+        if worker.on_gpu and isinstance(order, Measure | HoldCache):
+            raise EngineError(str(error)) from None  # the others may be waiting in a collective
         return _Outcome(Footprint(), str(error))

@@ -9,7 +9,7 @@ from serve.cluster.messages import Done, Progress, Work
 from serve.engine.requests import Constraint, Request, Update
 from serve.errors import StartupError
 from serve.text.grammar import Grammars
-from serve.workers.controls import Check, Control
+from serve.workers.controls import Control
 from serve.workers.core import Core
 
 
@@ -70,15 +70,13 @@ class Leader:
             self._inbox.put(_Compiled(request, None, f"The grammar did not compile: {error}"))
 
     def _control(self, command: Control) -> None:
+        refusal = ""
         with self._watched():
             self._report(self._engine.drain())
-        refusal = ""
-        try:
-            self._core.control(command)
-        except StartupError as error:
-            if not isinstance(command, Check):
-                raise
-            refusal = str(error)
+            try:
+                self._core.control(command)
+            except StartupError as error:
+                refusal = str(error)
         self._report([])
         self._supervisor.send(Done(refusal))
 

@@ -1,5 +1,6 @@
 """A rank's connection to its supervisor, and the heartbeat that shows it to be alive."""
 
+import math
 import queue
 import threading
 import time
@@ -21,14 +22,16 @@ class Lifeline:
     def __init__(self, supervisor: Channel) -> None:
         self.supervisor = supervisor
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._step_began: float | None = None
+        self._step_began = math.inf
         threading.Thread(target=self._listen, daemon=True).start()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         self._step_began = time.monotonic()
-        yield
-        self._step_began = None
+        try:
+            yield
+        finally:
+            self._step_began = math.inf
 
     def _listen(self) -> None:
         start = self.supervisor.receive(Start)
@@ -38,7 +41,7 @@ class Lifeline:
             self.inbox.put(self.supervisor.receive(Work, Meet, *get_args(Control)))
 
     def _beat(self, config: Config) -> None:
-        while not self._step_began or time.monotonic() - self._step_began < config.step_timeout:
+        while time.monotonic() - self._step_began < config.step_timeout:
             self.supervisor.send(Beat())
             time.sleep(config.worker_timeout / _BEATS_PER_TIMEOUT)
         self.supervisor.send(Lost(f"a step took over {config.step_timeout:g} seconds"))

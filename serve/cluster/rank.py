@@ -14,7 +14,7 @@ from typing import NoReturn
 from serve.cluster.channel import Channel
 from serve.cluster.lifeline import Lifeline
 from serve.cluster.messages import Lost
-from serve.errors import StartupError
+from serve.errors import EngineError, StartupError
 
 _LAST_WORDS_DELAY = 0.5  # seconds
 
@@ -29,7 +29,7 @@ def _main(connection: int, shared_memory: int) -> None:
 
         gc.freeze()  # a full collection over its objects would stall a step
         play(lifeline.inbox.get(), lifeline, shared_memory)
-    except StartupError as error:
+    except (StartupError, EngineError) as error:
         with suppress(EOFError):
             lifeline.supervisor.send(Lost(str(error)))
         _die(None)

@@ -10,7 +10,6 @@ from functools import partial
 
 from serve.cluster.hosts import Hosts, Seat
 from serve.cluster.messages import Beat, Done, Lost, Meet, Progress, Ready, Start
-from serve.errors import StartupError
 
 News = Ready | Progress | Done | Lost
 _STARTING_PATIENCE = 120  # seconds; an import or a compiler may hold the interpreter lock
@@ -52,11 +51,11 @@ class Replica:
         """Sending can block on a stopped process, which must hold up nobody else."""
         try:
             self._seats = self._hosts.launch(self.index)
-        except (StartupError, OSError) as error:
-            self.stop(cause=str(error))
-        while (chore := self._chores.get()) and not self._end:
-            with suppress(EOFError):  # the rank's listener notices too
-                chore()
+            while (chore := self._chores.get()) and not self._end:
+                with suppress(EOFError):  # the rank's listener notices too
+                    chore()
+        except Exception as error:  # whatever it is, the supervisor must hear
+            self.stop(cause=str(error) or repr(error))
         codes = self._hosts.stop(self.index)
         for seat in self._seats:
             seat.channel.close()

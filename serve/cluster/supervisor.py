@@ -14,7 +14,7 @@ from serve.engine.requests import Capacity, Request, Update
 from serve.engine.stats import Stats
 from serve.errors import EngineError, StartupError
 from serve.models.description import ModelDescription
-from serve.workers.controls import Become, Check, Control, Finish, State
+from serve.workers.controls import Become, Control, Finish, State
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +106,9 @@ class Supervisor:
             for post in self._posts:
                 self._tell(post, command)
             self._wait_until_settled()
-            if isinstance(command, Check) and self._past.restarts > restarts:
-                raise StartupError(f"While the weights were being checked, {self._cause}.")
+            # A new replica starts in the state that was asked for, but knows of no other command.
+            if self._past.restarts > restarts and not isinstance(command, Become):
+                raise StartupError(f"Before it was done, {self._cause}. Try again.")
             if self._refusal:
                 raise StartupError(self._refusal)
 

@@ -122,7 +122,7 @@ class Engine:
             self._pacer.record(plan, self._step_began - began)
         self.scheduler.kv.offload.collect(result)
         if result.expert_tokens:
-            self.scheduler.totals.expert_tokens = result.expert_tokens
+            self.scheduler.totals += Stats(expert_tokens=result.expert_tokens)
         return self.scheduler.complete(plan, result)
 
     def _new_scheduler(self, offload: Offload) -> Scheduler:

@@ -1,5 +1,6 @@
 """Moves blocks between the pool and the tiers below it. Only a side thread ever waits for one."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -7,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from serve.engine.steps import Step, StepResult
 from serve.engine.tiers import Tier
 
+_READ_PATIENCE = 1.0  # seconds for the next block; after it, prefixes are computed instead
 _MAX_BACKLOG = 2**30  # bytes waiting to be written; beyond it a slow disk costs misses, not memory
 
 
@@ -22,9 +24,12 @@ class Offload:
         self._in_flight: deque[list[bytes]] = deque()  # the keys that each step is reading out
         self._unwritten: dict[bytes, bytes] = {}
         self._reading: Future[dict[bytes, bytes]] | None = None
+        self._last_read = 0.0
         self._fetched: dict[bytes, bytes] = {}
 
     def __contains__(self, key: bytes) -> bool:
+        if self._reading and self._stalled(self._reading):
+            return False  # the queue must not wait behind a slow disk
         return key in self._unwritten or any(key in tier for tier in self._tiers)
 
     def evict(self, key: bytes, block: int) -> None:
@@ -41,6 +46,7 @@ class Offload:
             self._fetched |= self._reading.result()
         self._fetched = {key: self._fetched[key] for key in keys if key in self._fetched}
         missing = [key for key in keys if key not in self._fetched]
+        self._last_read = time.monotonic()
         self._reading = self._thread.submit(self._read, missing) if missing else None
         return not missing
 
@@ -73,11 +79,16 @@ class Offload:
         self._thread.shutdown()
         return self._tiers
 
+    def _stalled(self, reading: Future[dict[bytes, bytes]]) -> bool:
+        return not reading.done() and time.monotonic() - self._last_read > _READ_PATIENCE
+
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
         found = {}
         for key in reversed(keys):  # a prefix's head becomes the most recently used
-            if contents := next(filter(None, (tier.get(key) for tier in self._tiers)), None):
+            copies = (tier.get(key) for tier in self._tiers)
+            if contents := self._unwritten.get(key) or next(filter(None, copies), None):
                 found[key] = contents
+            self._last_read = time.monotonic()
         return found
 
     def _write(self, key: bytes, contents: bytes) -> None:

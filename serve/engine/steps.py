@@ -48,7 +48,7 @@ class StepResult:
     # For each of `Step.scored`, the prompt tokens that follow its computed positions.
     prompt_logprobs: list[list[TokenLogprobs]]
     evicted: list[bytes] = field(default_factory=list)  # the contents of `Step.evictions`
-    expert_tokens: list[list[int]] = field(default_factory=list)  # now and then; see `Stats`
+    expert_tokens: list[list[int]] = field(default_factory=list)  # now and then: to add to `Stats`
 
 
 class Executor(Protocol):

@@ -32,6 +32,8 @@ class TensorSource(Protocol):
     def unmap(self) -> None:
         """Let go of the pages read so far, which would otherwise count as resident memory."""
 
+    def patched_after(self, name: str, other: str) -> bool: ...
+
     def leave(self, *prefixes: str) -> None:
         """Tensors whose names start so are for other ranks to read."""
 
@@ -42,6 +44,7 @@ class Checkpoint:
     """Each of `patches` replaces some tensors of the files before it."""
 
     def __init__(self, files: list[Path], patches: list[Path], renames: Mapping[str, str]) -> None:
+        self._patches = patches
         self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._places: dict[str, tuple[Path, str]] = {}  # our name -> the file, and its name there
         sizes: Counter[torch.dtype] = Counter()
@@ -83,6 +86,10 @@ class Checkpoint:
         # A file in PyTorch's old format cannot be mapped, and would be read whole again.
         self._readers = {file: r for file, r in self._readers.items() if not _mappable(file)}
 
+    def patched_after(self, name: str, other: str) -> bool:
+        ages = {file: age for age, file in enumerate(self._patches, 1)}
+        return ages.get(self._places[name][0], 0) > ages.get(self._places[other][0], 0)
+
     def leave(self, *prefixes: str) -> None:
         if prefixes:
             self._unread = {name for name in self._unread if not name.startswith(prefixes)}
@@ -118,6 +125,9 @@ class RandomWeights:
 
     def unmap(self) -> None:
         pass
+
+    def patched_after(self, name: str, other: str) -> bool:
+        return False
 
     def leave(self, *prefixes: str) -> None:
         pass

@@ -93,8 +93,9 @@ class Loader:
         if not self._spec.tied_embeddings or "lm_head.weight" not in self._source:
             return self._spec.tied_embeddings
         shape = self._spec.vocab_size, self._spec.hidden_size
-        head = self._source.read("lm_head.weight", *shape)
-        return torch.equal(head, self._source.read("model.embed_tokens.weight", *shape))
+        names = "model.embed_tokens.weight", "lm_head.weight"
+        embedding, head = (self._source.read(name, *shape) for name in names)
+        return self._source.patched_after(*names) or torch.equal(embedding, head)
 
     def _layer(self, index: int, rope: Tensor) -> Layer:
         self._source.unmap()

@@ -1,13 +1,14 @@
 """From a model's description to a loader, for real or as a rehearsal."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from serve.config import Config
 from serve.errors import StartupError
 from serve.kernels.protocol import Weight
 from serve.models.checkpoint import FLOAT_TYPES, Checkpoint, RandomWeights, TensorSource
@@ -27,14 +28,13 @@ def open_weights(
     return Weights(source, packer, FLOAT_TYPES.get(dtype, source.dtype), _BITS[quantization])
 
 
-def rehearse(config: Config, model: ModelDescription, mesh: Mesh) -> None:
-    """Raise if this rank could not load these weights, or if some are not numbers."""
-    source = _open(model, _FiniteCheckpoint)
-    weights = Weights(source, _Discard(), source.dtype, None)
-    Loader(model.spec, weights, mesh, config.enable_expert_parallel).load(1)
+def rehearse(model: ModelDescription, mesh: Mesh, dtype: str, whole_experts: bool) -> None:
+    """Raise if this rank could not load these weights, or if some are not numbers in `dtype`."""
+    source = _open(model, partial(_FiniteCheckpoint, FLOAT_TYPES[dtype]))
+    Loader(model.spec, Weights(source, _Discard(), source.dtype, None), mesh, whole_experts).load(1)
 
 
-def _open(model: ModelDescription, kind: type[Checkpoint]) -> TensorSource:
+def _open(model: ModelDescription, kind: Callable[..., Checkpoint]) -> TensorSource:
     files, patches = model.weights.files, model.weights.patches
     if not files and not patches:
         return RandomWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
@@ -43,11 +43,15 @@ def _open(model: ModelDescription, kind: type[Checkpoint]) -> TensorSource:
 
 
 class _FiniteCheckpoint(Checkpoint):
+    def __init__(self, held_as: torch.dtype, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._held_as = held_as
+
     def read(self, name: str, *shape: int) -> Tensor:
         first_time = name in self._unread
         tensor = super().read(name, *shape)
-        if first_time and not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise StartupError(f"The tensor {name} holds NaN or infinity.")
+        if first_time and not torch.stack(tensor.aminmax()).to(self._held_as).isfinite().all():
+            raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
         return tensor
 
 

@@ -12,7 +12,7 @@ from serve.config import Config
 from serve.engine.requests import Capacity, Request
 from serve.errors import RequestError
 from serve.models.description import ModelDescription
-from serve.sampling_params import SamplingParams, token_ids
+from serve.sampling_params import SamplingParams, number, token_ids
 from serve.text.chat_template import ChatTemplate
 from serve.text.defaults import read_eos_token_ids, read_sampling_defaults
 from serve.text.generation import Generation
@@ -66,6 +66,7 @@ class Frontend:
         params = self.default_params if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {reprlib.repr(params)}.")
+        priority = number("priority", priority, int, -(2**63), 2**63 - 1)
         text, tokens, salt = self._read_prompt(prompt)
         if len(tokens) > (kept := self._tokens_kept(params) or len(tokens)):
             text, tokens = None, tokens[-kept:]

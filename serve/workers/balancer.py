@@ -19,7 +19,7 @@ from serve.workers.transfer import download
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 0.1  # of the mean load
+_TOLERANCE = 0.1  # of the mean load
 _COUNT_EVERY = 32  # steps
 _TOKENS_PER_EXPERT = 2_000  # to see before moving any; with fewer the differences are noise
 
@@ -27,7 +27,7 @@ _TOKENS_PER_EXPERT = 2_000  # to see before moving any; with fewer the differenc
 def balance(load: Ints, owners: Ints, ranks: int) -> Ints:
     """Swap experts between ranks, which keeps their memory level, while a swap helps."""
     owners, mean = owners.copy(), load.sum() / ranks
-    while abs((totals := np.bincount(owners, load, ranks)) - mean).max() > TOLERANCE * mean:
+    while abs((totals := np.bincount(owners, load, ranks)) - mean).max() > _TOLERANCE * mean:
         # Swapping experts i and j takes `moved` tokens from i's rank to j's. `gain` is half
         # of what that takes off the sum of the squares of the ranks' loads.
         moved, held = load[:, None] - load, totals[owners]
@@ -44,30 +44,33 @@ class Balancer:
         mesh, self._loader, self._can_reload = decoder.mesh, loader, can_reload
         self._first = stage_layers(decoder.spec, mesh.stages)[mesh.stage].start
         self._decoder = decoder
-        self.owners: dict[int, Ints] = {}  # by layer: each expert's rank
+        self._owners: dict[int, Ints] = {}  # by layer: each expert's rank
         for index, mixture in self._mixtures().items():
             count = mixture.spec.experts
             shares = [split(count, rank, mesh.size).count for rank in range(mesh.size)]
-            self.owners[index] = np.repeat(np.arange(mesh.size), shares)
+            self._owners[index] = np.repeat(np.arange(mesh.size), shares)
             self._replace(index, load=torch.zeros_like(mixture.placement))
-        self._totals = {index: np.zeros_like(owners) for index, owners in self.owners.items()}
-        self._at_last_plan = {index: totals.copy() for index, totals in self._totals.items()}
+        self._recent = {index: np.zeros_like(owners) for index, owners in self._owners.items()}
         self._counts: Callable[[], list[Any]] | None = None
         self._steps = 0
 
     def step(self, before_moving: Callable[[], None]) -> list[list[int]]:
-        """Now and then, move experts if need be, and return the totals of each layer."""
+        """Now and then, move experts if need be, and return each layer's new counts."""
         self._steps += 1
         if self._steps % _COUNT_EVERY:
             return []
         # This copy began many steps ago, so reading it does not wait for the device.
-        for totals, counts in zip(self._totals.values(), self._take_counts(), strict=False):
-            totals += counts
+        counts = dict(zip(self._recent, self._take_counts(), strict=False))
+        for index, added in counts.items():
+            self._recent[index] += added
         if moves := self._plan():
             before_moving()
             self._move(moves)
-        layers = range(len(self._decoder.layers))
-        return [self._totals[i].tolist() if i in self._totals else [] for i in layers]
+        return [counts.get(index, []) for index in range(len(self._decoder.layers))]
+
+    def discard_counts(self) -> None:
+        self._take_counts()
+        self._counts = None
 
     def _take_counts(self) -> list[list[int]]:
         earlier = self._counts() if self._counts else []
@@ -79,12 +82,11 @@ class Balancer:
 
     def _plan(self) -> dict[int, Ints]:
         moves = {}
-        for index, totals in self._totals.items():
-            recent = totals - self._at_last_plan[index]
+        for index, recent in self._recent.items():
             if recent.mean() >= _TOKENS_PER_EXPERT:
-                self._at_last_plan[index] = totals.copy()
-                owners = balance(recent, self.owners[index], self._decoder.mesh.size)
-                if (owners != self.owners[index]).any():
+                owners = balance(recent, self._owners[index], self._decoder.mesh.size)
+                recent.fill(0)
+                if (owners != self._owners[index]).any():
                     moves[index] = owners
         return moves
 
@@ -100,7 +102,7 @@ class Balancer:
             held = np.flatnonzero(owners == mesh.rank).tolist()
             experts, placement = self._loader.experts(self._first + index, held)
             self._replace(index, experts=experts, placement=placement)
-            self.owners[index] = owners
+            self._owners[index] = owners
 
     def _mixtures(self) -> dict[int, Mixture]:
         parts = enumerate(layer.feed_forward for layer in self._decoder.layers)

@@ -1,5 +1,6 @@
 """An engine together with its workers, and the changes that concern both."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,7 @@ from serve.engine.loop import Engine
 from serve.engine.offload import Offload
 from serve.engine.requests import Capacity
 from serve.engine.tiers import MemoryTier, Tier
+from serve.errors import EngineError, StartupError
 from serve.workers.controls import Become, Check, Control, Finish, Flush, State
 from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Workers
 
@@ -47,25 +49,36 @@ class Core:
         pacer = Pacer() if streaming and not config.max_num_batched_tokens else None
         self.engine = Engine(workers, config.enable_prefix_caching, new_drafter, pacer)
         self._start_afresh()
-        self._become(state)
+        self._hold(state)
 
     def control(self, command: Control) -> None:
-        """The engine must have been drained. A `Check` that fails raises StartupError."""
+        """The engine must have been drained. StartupError is a refusal; EngineError, the end."""
         match command:
             case Become(state, retract):
                 if retract:
                     self.engine.scheduler.retract()
                 self._become(state)
             case Check(model):
-                self._workers.obey(CheckWeights(model))
+                self._workers.obey(CheckWeights(model, self.footprint.dtype))
             case Flush():
                 self._start_afresh(clear_tiers=True)
             case Finish():
+                self.engine.paused = True
                 if self._state.holds_cache:
                     self.engine.save_kv()
                 self.engine.scheduler.kv.offload.close()
 
     def _become(self, new: State) -> None:
+        old = self._state
+        try:
+            self._hold(new)
+        except StartupError as error:
+            if old.holds_cache or new.model != old.model:
+                raise EngineError(str(error)) from None
+            self._hold(replace(old, holds_weights=False))  # the memory is not back yet
+            raise
+
+    def _hold(self, new: State) -> None:
         old, self._state = self._state, new
         reload = (new.model, new.holds_weights) != (old.model, old.holds_weights)
         if reload:

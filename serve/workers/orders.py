@@ -13,6 +13,7 @@ class CheckWeights:
     """Refuse them if they could not be loaded. Nothing changes."""
 
     model: ModelDescription
+    dtype: str
 
 
 @dataclass(frozen=True, slots=True)

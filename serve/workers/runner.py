@@ -90,6 +90,8 @@ class Runner:
                 hidden = self._forward.rehearse(size)
                 if self._model.decoder.head:
                     self._sampler.rehearse(hidden, min(size, self._max_sampled))
+        if self._model.balancer:
+            self._model.balancer.discard_counts()
 
     def run_worst_case(self) -> None:
         self.warm_up([self._capacity.max_num_batched_tokens, *self._forward.capture_sizes[-1:]])

@@ -51,11 +51,8 @@ class InlineEngine:
         try:
             self._open_core().control(command)
         except BaseException as error:
-            if isinstance(command, Check):
-                raise
-            self._core = None
-            if isinstance(error, StartupError):
-                raise EngineError(f"The engine has stopped. {error}") from None
+            if not isinstance(error, StartupError) and not isinstance(command, Check):
+                self._core = None  # it is neither as it was nor as it should be
             raise
 
     def close(self) -> None:

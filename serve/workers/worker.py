@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -38,24 +39,32 @@ class Worker:
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         assert self._runner
-        return self._runner.submit(step)
+        with self.on_device():
+            return self._runner.submit(step)
 
-    @torch.inference_mode()
     def obey(self, order: Order) -> Footprint:
         try:
-            match order:
-                case CheckWeights(model):
-                    rehearse(self._config, model, self._mesh)
-                case HoldWeights(model, dtype):
-                    self._drop(weights=True)
-                    self._model = self._load(model, dtype) if model else None
-                case Measure(capacity):
-                    return self._measure(capacity)
-                case HoldCache(capacity):
-                    self._drop(weights=False)
-                    self._runner = self._start_runner(capacity) if capacity else None
+            with self.on_device(), torch.inference_mode():
+                return self._carry_out(order)
         except (MemoryError, torch.OutOfMemoryError):
             raise StartupError(self._memory.exhausted) from None
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Triton launches on the thread's current GPU, which a trainer beside us may change."""
+        return torch.cuda.device(self._kernels.device) if self.on_gpu else nullcontext()
+
+    def _carry_out(self, order: Order) -> Footprint:
+        match order:
+            case CheckWeights(model, dtype):
+                rehearse(model, self._mesh, dtype, self._config.enable_expert_parallel)
+            case HoldWeights(model, dtype):
+                self._drop(weights=True)
+                self._model = self._load(model, dtype) if model else None
+            case Measure(capacity):
+                return self._measure(capacity)
+            case HoldCache(capacity):
+                self._drop(weights=False)
+                self._runner = self._start_runner(capacity) if capacity else None
         return self._footprint
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:

@@ -1,9 +1,12 @@
 import random
+import threading
 
 import pytest
 
 from serve.engine.budget import Pacer
 from serve.engine.drafters import NgramDrafter, NgramSettings
+from serve.engine.offload import Offload
+from serve.engine.tiers import MemoryTier
 from tests.engine.fake_executor import (
     VOCABULARY,
     WITH_DRAFTS,
@@ -152,3 +155,20 @@ def test_a_long_prompt_slows_streams_by_a_bounded_factor_on_any_machine(monkeypa
     run(engine, make_request(4, prompt(1000, seed=9), max_tokens=1))
     durations = [duration(step) for step in engine.executor.steps]
     assert 2.5 < max(durations) / durations[4] < 4
+
+
+def test_a_tier_that_hangs_does_not_hold_up_the_queue(monkeypatch):
+    class HangingTier(MemoryTier):
+        def get(self, key):
+            unstuck.wait(60)
+
+    unstuck, engine = threading.Event(), make_engine(blocks=6)
+    monkeypatch.setattr("serve.engine.offload._READ_PATIENCE", 0.01)
+    engine.forget_kv(offload := Offload([HangingTier(99, 1)]))
+    for id_ in range(2):
+        run(engine, make_request(id_, prompt(20, seed=id_), max_tokens=1))
+    offload._thread.submit(int).result()  # all is written
+    again = make_request(2, prompt(20), max_tokens=1)
+    assert output_of(run(engine, again), 2) == solo_output(again)
+    assert not offload._reading.done()
+    unstuck.set()
