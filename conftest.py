@@ -1,6 +1,9 @@
-"""Triton reads this setting when it is first imported, which transformers may do at any time."""
+"""Settings that libraries read when they are first imported."""
 
 import os
+
+# Tests run side by side, where waiting threads would only take each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch
 

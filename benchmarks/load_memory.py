@@ -15,7 +15,7 @@ from serve.config import Config
 from serve.models.description import describe_model
 
 model = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-3.1-1b-a400m-instruct"
-weights = sum(Path(file).stat().st_size for file in describe_model(Config(model)).weight_files)
+weights = sum(Path(file).stat().st_size for file in describe_model(Config(model)).weights.files)
 bare, start = psutil.Process().memory_info().rss, time.perf_counter()
 serve.LLM(model).generate("Hello", use_tqdm=False)
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - bare

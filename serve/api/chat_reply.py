@@ -11,6 +11,8 @@ from serve.text.tokenizer import Tokenizer
 from serve.text.turn import Turn
 from serve.text.turn_parser import CallDelta, TurnParser
 
+_ROLE: Json = {"role": "assistant", "content": None}
+
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
@@ -28,6 +30,8 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(model, request, params, tokenizer)
         self._turn = turn
+        # OpenAI's stream helper needs choices to appear in order, and any may speak first.
+        self.calls_roll = request.stream and params.n > 1
 
     def _writer(self, output: RequestOutput) -> ChoiceWriter:
         return _MessageWriter(self, TurnParser(self._turn))
@@ -35,18 +39,22 @@ class ChatReply(Reply):
     def _opening(self, output: RequestOutput) -> Json:
         return self.prompt_fields(output)
 
+    def _roll_call(self) -> list[Json]:
+        fields = {"delta": _ROLE, "logprobs": None, "finish_reason": None}
+        return [{"index": index} | fields for index in range(self.params.n) if self.calls_roll]
+
 
 class _MessageWriter:
     def __init__(self, reply: ChatReply, parser: TurnParser) -> None:
         self._reply, self._parser = reply, parser
-        self._opened = False
+        self._opened = reply.calls_roll
 
     def write(self, news: CompletionOutput) -> Json | None:
         reply, message = self._reply, self._message(news)
         if not (message or news.finish_reason or reply.shows_tokens):
             return None
         if not self._opened:
-            message, self._opened = {"role": "assistant", "content": None} | message, True
+            message, self._opened = _ROLE | message, True
         fields: Json = {"delta" if reply.request.stream else "message": message}
         if news.finish_reason and not self._parser.num_calls:
             message["content"] = message.get("content") or ""  # null only beside calls

@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict
+from itertools import chain
 from typing import Any, Protocol
 
 from serve.api.schemas import GenerationRequest
@@ -53,7 +54,8 @@ class Reply(ABC):
         opened = False
         async for index, output in outputs:
             self._latest[index] = output
-            for choice in self._choices(index):
+            roll_call = self._roll_call() if output.outputs and not opened else []
+            for choice in chain(roll_call, self._choices(index)):
                 chunk = head | {"choices": [choice]}
                 if not opened:
                     chunk, opened = chunk | self._opening(output), True
@@ -84,6 +86,10 @@ class Reply(ABC):
     def _opening(self, output: RequestOutput) -> Json:
         """More fields for the body, or for the first chunk."""
         return {}
+
+    def _roll_call(self) -> list[Json]:
+        """Choices to stream before any has news."""
+        return []
 
     def _choices(self, prompt_index: int) -> Iterator[Json]:
         output = self._latest[prompt_index]

@@ -85,10 +85,12 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
     threading.Thread(target=answer, daemon=True).start()
     while True:
         message = leader.receive(Step, *get_args(Order))
-        if isinstance(message, Step):
+        if not isinstance(message, Step):
+            leader.send(_obey(worker, message))
+        elif worker.on_gpu:
             answers.put(worker.submit(message))
         else:
-            leader.send(_obey(worker, message))
+            leader.send(worker.submit(message)())
 
 
 def _obey(worker: Worker, order: Order) -> _Outcome:

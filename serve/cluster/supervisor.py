@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from serve.cluster.hosts import Hosts, LocalHosts
@@ -97,17 +98,17 @@ class Supervisor:
         return updates
 
     def control(self, command: Control) -> None:
-        """Returns once every replica has obeyed. Give one command at a time."""
+        """Returns once the replicas have obeyed. Give one command at a time."""
         with self._changed:
-            self._wait_until_settled()
+            # One that is restarting will be told the state, but would miss any other command.
+            needs_all = not isinstance(command, Become)
+            self._wait_until_settled(all if needs_all else any)
             if isinstance(command, Become):
                 self._state = command.state
             self._refusal, restarts = "", self._past.restarts
-            for post in self._posts:
-                self._tell(post, command)
-            self._wait_until_settled()
-            # A new replica starts in the state that was asked for, but knows of no other command.
-            if self._past.restarts > restarts and not isinstance(command, Become):
+            self._tell_all(command)
+            self._wait_until_settled(any)
+            if needs_all and self._past.restarts > restarts:
                 raise StartupError(f"Before it was done, {self._cause}. Try again.")
             if self._refusal:
                 raise StartupError(self._refusal)
@@ -126,8 +127,7 @@ class Supervisor:
     def _finish(self) -> None:
         with self._changed:
             if self._config.kv_cache_dir and not self.failure:
-                for post in filter(lambda post: post.up, self._posts):
-                    self._tell(post, Finish())
+                self._tell_all(Finish())
                 self._changed.wait_for(lambda: self._all_answered, self._config.step_timeout)
             self._fail("The engine was closed.")
 
@@ -186,6 +186,11 @@ class Supervisor:
         if updates:
             self._updates.put(updates)
 
+    def _tell_all(self, command: Control) -> None:
+        for post in self._posts:
+            if post.up:
+                self._tell(post, command)
+
     def _tell(self, post: _Post, command: Control) -> None:
         post.unanswered += 1
         post.replica.send(command)
@@ -194,9 +199,9 @@ class Supervisor:
     def _all_answered(self) -> bool:
         return not any(post.unanswered for post in self._posts)
 
-    def _wait_until_settled(self) -> None:
+    def _wait_until_settled(self, enough: Callable[[Iterable[bool]], bool]) -> None:
         self._changed.wait_for(
-            lambda: self.failure or (self._all_answered and all(post.up for post in self._posts))
+            lambda: self.failure or (self._all_answered and enough(post.up for post in self._posts))
         )
         if self.failure:
             raise EngineError(self.failure)

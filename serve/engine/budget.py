@@ -21,6 +21,7 @@ class Pacer:
     """Keeps a long prompt from freezing the streams beside it, by timing the steps.
 
     Prompts always get as many tokens as streams do, so a stale measurement cannot starve them.
+    Each short prompt in the queue earns an allowance too, so that a burst is not drawn out.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,9 @@ class Pacer:
         )
         if not streams or not self._usual:
             return None
-        return streams + max(streams, _LEAST_ALLOWANCE, int(self._allowance))
+        most = scheduler.kv.capacity.max_num_batched_tokens
+        short = sum(len(each.tokens) <= most for each in islice(scheduler.waiting, most))
+        return streams + max(streams, _LEAST_ALLOWANCE, int(self._allowance)) * max(1, short)
 
     def record(self, plan: Plan, seconds: float) -> None:
         step = plan.step

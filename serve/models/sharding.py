@@ -8,6 +8,7 @@ from serve.errors import StartupError
 from serve.models.spec import LayerSpec, ModelSpec
 
 _GRANULE = 32  # cuts fall between vectors, and between the groups of a quantized weight
+_HEAD_SHARE = 0.5  # of tokens meet the last stage's output head, which a prompt's do not
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ def split_heads(spec: ModelSpec, rank: int, ranks: int) -> tuple[Share, Share]:
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """Consecutive layers for each stage, as near to equal in cost as cuts between them allow."""
     ends = list(accumulate((_cost(spec, layer) for layer in spec.layers), initial=0))
-    total, count = ends[-1] + spec.vocab_size, len(spec.layers)  # the last stage has the head
+    total, count = ends[-1] + _HEAD_SHARE * spec.vocab_size, len(spec.layers)
     cuts = [0]
     for left in range(stages - 1, 0, -1):
         target = ends[cuts[-1]] + (total - ends[cuts[-1]]) / (left + 1)

@@ -66,6 +66,15 @@ def test_the_async_client_parses_whole_and_streamed_alike(server):
     assert all(isinstance(home, Home) for home in whole)
 
 
+def test_streamed_choices_open_in_order_before_any_speaks(server):
+    chunks = server.client.chat.completions.create(**ask(server, n=3), stream=True)
+    deltas = [
+        (each.index, each.delta.role, each.delta.content) for c in chunks for each in c.choices
+    ]
+    assert deltas[:3] == [(index, "assistant", None) for index in range(3)]
+    assert not any(role for _, role, _ in deltas[3:])
+
+
 def test_a_streamed_tool_call_goes_round(server):
     tools = [openai.pydantic_function_tool(Pet), openai.pydantic_function_tool(Home)]
     named = {"type": "function", "function": {"name": "Pet"}}

@@ -36,16 +36,14 @@ async def interrupted(engine, act):
     await engine.pause_generation("in_place")
     assert engine._service.stats.running == len(streams)
     act()
-    resumed = asyncio.create_task(engine.continue_generation())
-    results = await asyncio.gather(*map(last, streams))
-    await resumed
-    return list(map(answer, results))
+    await engine.continue_generation()
+    return list(map(answer, await asyncio.gather(*map(last, streams))))
 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"data_parallel_size": 2}],
-    ids=["single", "tp2", "pp2", "dp2"],
+    [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}],
+    ids=["single", "tp2", "pp2"],
 )
 def test_sixteen_streams_outlive_a_killed_and_a_stopped_worker(dense, options):
     async def scenario():
@@ -57,6 +55,22 @@ def test_sixteen_streams_outlive_a_killed_and_a_stopped_worker(dense, options):
             assert engine._service.stats.restarts >= count
 
     with AsyncLLM(dense, worker_timeout=3, **options) as engine:
+        asyncio.run(scenario())
+
+
+def test_streams_move_to_a_live_replica_without_waiting_for_the_restart(dense):
+    async def scenario():
+        undisturbed = await interrupted(engine, lambda: None)
+        before = workers()
+
+        def kill_one_and_hold_its_successor():
+            before[0].kill()
+            wait_for(lambda: set(workers()) - set(before)).pop().suspend()
+
+        assert await interrupted(engine, kill_one_and_hold_its_successor) == undisturbed
+        assert engine._service.trouble is None
+
+    with AsyncLLM(dense, data_parallel_size=2) as engine:
         asyncio.run(scenario())
 
 
