@@ -14,7 +14,7 @@ LAYOUTS = {
     "pipeline parallel, 2 stages": {"pipeline_parallel_size": 2},
     "tensor parallel, 2 ranks": {"tensor_parallel_size": 2},
 }
-REQUESTS, LENGTHS = 32, (16, 48)  # of prompts and of outputs
+REQUESTS, LENGTHS = 32, (32, 128)  # of prompts and outputs, as in the batch of peers/compare.py
 
 
 def tokens_per_second(llm: LLM, round_index: int) -> float:

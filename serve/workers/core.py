@@ -101,7 +101,7 @@ class Core:
         config, spec = self._config, self._state.model.spec
         most, cheap = _GPU_TOKENS if self._workers.on_gpu else _CPU_TOKENS
         if config.pipeline_parallel_size > 1:
-            most //= 4  # a pipeline idles while it fills, so its steps should be short
+            most //= 8  # a pipeline idles while it fills, so its steps should be short
         most = config.max_num_batched_tokens or most
         return Capacity(
             num_blocks=num_blocks,
