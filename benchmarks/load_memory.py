@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-import serve.workers.startup
+import serve.workers.inline
 from serve.config import Config
 from serve.models.description import describe_model
 

@@ -15,7 +15,7 @@ from serve.config import Config
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.startup import start_engine
+from serve.workers.inline import InlineEngine
 
 STEPS = 200
 
@@ -43,7 +43,7 @@ def microseconds_a_step(model: str, sequences: int) -> Callable[[int], float]:
         max_num_batched_tokens=sequences,
         kv_cache_memory_bytes=16 * KV_BYTES,  # hardly any of it is touched
     )
-    engine = start_engine(config, describe_model(config), IdleKernels(1))
+    engine = InlineEngine(config, describe_model(config), IdleKernels(1)).engine
     engine.executor.depth = 2
     params = SamplingParams(top_p=0.9)
 

@@ -150,7 +150,7 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
 def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:
     """Both imports take time, and a bare GPU image may lack what the second needs."""
     if not config.distributed:
-        from serve.workers.startup import InlineEngine
+        from serve.workers.inline import InlineEngine
 
         inline = InlineEngine(config, model)
         return inline, inline.engine.executor.capacity

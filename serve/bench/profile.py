@@ -23,7 +23,7 @@ from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend
 from serve.text.tokenizer import Tokenizer
 from serve.workers.resources import thread_count
-from serve.workers.startup import start_engine
+from serve.workers.inline import InlineEngine
 
 _WARM_UP_STEPS = 3
 
@@ -57,7 +57,7 @@ class Profiler:
         self.ceilings = measure_ceilings(kernels.device, kernels.activation_dtype(weights))
         torch.cuda.empty_cache()
         self._kernels = TimedKernels(kernels)
-        self._engine = start_engine(config, model, cast(Kernels, self._kernels))
+        self._engine = InlineEngine(config, model, cast(Kernels, self._kernels)).engine
         self._capacity = self._engine.executor.capacity
         self._frontend = Frontend(config, model, Tokenizer(Path(model.folder)), self._capacity)
         self._vocabulary, self._temperature = range(model.spec.vocab_size), temperature

@@ -8,7 +8,7 @@ from serve.errors import StartupError
 from serve.models.spec import LayerSpec, ModelSpec
 
 _GRANULE = 32  # cuts fall between vectors, and between the groups of a quantized weight
-_HEAD_SHARE = 0.75  # the last stage has the output head too, but prompt tokens skip that
+_HEAD_SHARE = 0.5  # the last stage has the output head too, but prompt tokens skip that
 
 
 @dataclass(frozen=True, slots=True)

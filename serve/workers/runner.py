@@ -94,6 +94,7 @@ class Runner:
             self._model.balancer.discard_counts()
 
     def run_worst_case(self) -> None:
+        """So that the memory which it leaves free can go to the KV cache."""
         self.warm_up([self._capacity.max_num_batched_tokens, *self._forward.capture_sizes[-1:]])
 
     def _sample(

@@ -50,7 +50,7 @@ class Sampler:
             noise_keys(settings["seed"], lengths),
         )
         logits = self._logits(hidden.index_select(0, at_rows))
-        unadjusted = logits.index_select(0, at_asking)
+        unadjusted = logits.index_select(0, at_asking) if len(asking) else logits
         for flag, adjust in (("biased", add_biases), ("penalized", penalize)):
             if len(some := np.flatnonzero(settings[flag])):
                 adjust(logits, self._slots, some, slots[some], lengths[some])

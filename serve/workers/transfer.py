@@ -43,7 +43,8 @@ def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = No
         landed = staging.to(device, non_blocking=True)
     else:
         landed = into[:total].copy_(staging, non_blocking=True)
-    return [_view(landed[s : s + a.size], a) for a, s in zip(arrays, starts, strict=True)]
+    cuts = [cut for a, s in zip(arrays, starts, strict=True) for cut in (s, s + a.size)]
+    return list(map(_view, landed.tensor_split(cuts)[1::2], arrays))
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:

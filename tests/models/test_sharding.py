@@ -120,7 +120,7 @@ def test_a_rank_holds_about_its_share_of_the_weights(tmp_path, whole_experts):
 def test_stages_are_balanced_with_the_head_counted(tiny):
     spec = describe_model(Config(str(tiny))).spec
     layer_cost = 2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.inner_size
-    spec = replace(spec, layers=spec.layers * 15, vocab_size=8 * layer_cost)
+    spec = replace(spec, layers=spec.layers * 15, vocab_size=12 * layer_cost)
     assert [len(each) for each in stage_layers(spec, 3)] == [12, 12, 6]
     assert [len(each) for each in stage_layers(spec, 30)] == [1] * 30
 

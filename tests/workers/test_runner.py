@@ -11,7 +11,7 @@ from serve.config import Config
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.startup import start_engine
+from serve.workers.inline import InlineEngine
 from tests.checkpoints import random_prompt, save_model
 from tests.engine.fake_executor import run
 
@@ -88,7 +88,7 @@ def requests(count):
 
 def engine_for(folder, kernels, depth, **options):
     config = Config(str(folder), max_num_batched_tokens=40, max_num_seqs=8, **options)
-    engine = start_engine(config, describe_model(config), kernels)
+    engine = InlineEngine(config, describe_model(config), kernels).engine
     engine.executor.depth = depth
     return engine
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <memory>
 #include <new>
@@ -28,7 +29,7 @@ inline Memory map_memory(size_t bytes, [[maybe_unused]] PageSize pages) {
   return {reinterpret_cast<std::byte*>(start), [base, bytes](std::byte*) { munmap(base, bytes); }};
 }
 
-// Lays weights end to end on huge pages. A region is unmapped when its last piece is dropped.
+// Lays weights end to end on huge pages. A piece's memory goes back when it is dropped.
 class Arena {
  public:
   Memory allocate(size_t bytes) {
@@ -40,10 +41,18 @@ class Arena {
       used_ = 0;
     }
     used_ += bytes;
-    return {region_, region_.get() + used_ - bytes};
+    return {region_.get() + used_ - bytes,
+            [bytes, keeps_mapped = region_](std::byte* piece) { discard(piece, bytes); }};
   }
 
  private:
+  // Only whole pages, since the neighbours may be alive.
+  static void discard(std::byte* piece, size_t bytes) {
+    const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(piece);
+    const uintptr_t from = round_up(start, page), to = (start + bytes) / page * page;
+    if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
+  }
+
   static constexpr size_t kRegionBytes = size_t{256} << 20;
   Memory region_;
   size_t size_ = 0, used_ = 0;

@@ -64,7 +64,3 @@ class InlineEngine:
         if self._core is None:
             raise EngineError("The engine is closed.")
         return self._core
-
-
-def start_engine(config: Config, model: ModelDescription, kernels: Kernels | None = None) -> Engine:
-    return InlineEngine(config, model, kernels).engine
