@@ -22,8 +22,8 @@ from serve.models.description import describe_model
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend
 from serve.text.tokenizer import Tokenizer
-from serve.workers.resources import thread_count
 from serve.workers.inline import InlineEngine
+from serve.workers.resources import thread_count
 
 _WARM_UP_STEPS = 3
 
