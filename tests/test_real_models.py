@@ -20,7 +20,8 @@ def ledger(days):
 
 
 @pytest.mark.parametrize(
-    ("model", "days", "least_tokens"), [(REAL_MODEL, 90, 1000), (REAL_MOE_MODEL, 12, 200)]
+    ("model", "days", "least_tokens"),
+    [(REAL_MODEL, 90, 1000), pytest.param(REAL_MOE_MODEL, 12, 200, marks=pytest.mark.large)],
 )
 def test_matches_transformers_and_answers_alike_in_any_batch(model, days, least_tokens):
     with LLM(model, kv_cache_dtype="float32") as llm:

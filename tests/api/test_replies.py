@@ -286,4 +286,4 @@ def test_a_stream_waits_for_the_prompts_scores_if_another_sample_is_ahead(model)
     updates = [Update(1, a, "length", 0), Update(0, a, "length", 0, prompt_logprobs=scores[1:])]
     chunks = deliver(job, updates)
     assert len(chunks[0]["prompt_logprobs"]) == len(scores)
-    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == ["a", "a"]
+    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == [None, None, "a", "a"]
