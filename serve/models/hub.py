@@ -92,5 +92,6 @@ def _download(
         problem = "is neither a folder nor a model on the hub. If it is private, set HF_TOKEN"
     except OSError as error:
         reason = str(error).strip().splitlines()[0].rstrip(".")
+        reason = reason.removeprefix("Got: ").removesuffix(": None")
         problem = f"is not a folder, is not in the cache, and could not be downloaded: {reason}"
     raise StartupError(f"The model {config.model!r} {problem}.")

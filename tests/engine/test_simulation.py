@@ -211,6 +211,10 @@ def check_accounts(engine):
     held = Counter(block for each in running for block in each.blocks if block != NO_BLOCK)
     assert all(pool.holders(block) == count for block, count in held.items())
     assert pool.num_free == pool.num_blocks - len(held)
+    for sequence in running:
+        assert sequence.pending or sequence.computed < len(sequence.tokens)
+        hashed = len(sequence.block_keys) * engine.executor.capacity.block_size
+        assert hashed <= len(sequence.tokens)
 
 
 def simulate(new_simulation, schedules):
