@@ -9,6 +9,7 @@ import torch
 
 from serve import LLM, AsyncLLM, EngineError, SamplingParams
 from tests.checkpoints import answer, load_oracle, random_prompt, save_model, shaken_copy
+from tests.streams import begun_and_paused, last
 
 PROMPT = random_prompt(70)
 PARAMS = SamplingParams(seed=2, max_tokens=12, ignore_eos=True, logprobs=2)
@@ -36,21 +37,8 @@ def generate(llm):
     return llm.generate(PROMPT, PARAMS, use_tqdm=False)[0]
 
 
-async def last(outputs):
-    return [output async for output in outputs][-1]
-
-
-async def begin(engine, count, mode):
-    """Streams that are paused after their first tokens."""
-    await engine.pause_generation("in_place")
-    streams = [engine.generate(random_prompt(20, seed), LONG) for seed in range(count)]
-    firsts = asyncio.gather(*map(anext, streams))
-    while engine._service.stats.waiting < count:
-        await asyncio.sleep(0.01)
-    await engine.continue_generation()
-    await firsts
-    await engine.pause_generation(mode)
-    return streams
+def begin(engine, count, mode):
+    return begun_and_paused(engine, [random_prompt(20, seed) for seed in range(count)], LONG, mode)
 
 
 def logprobs(output, first=0, end=None):

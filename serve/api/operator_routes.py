@@ -18,6 +18,7 @@ OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 def operator_routes(service: Service, metrics: Metrics) -> APIRouter:
     router = APIRouter()
     html = resources.files("serve.api").joinpath("page.html").read_text("utf-8")
+    page_headers = {"Content-Security-Policy": _policy(html)}
 
     @router.get("/health")
     @router.head("/health", include_in_schema=False)
@@ -39,7 +40,7 @@ def operator_routes(service: Service, metrics: Metrics) -> APIRouter:
 
     @router.get("/", include_in_schema=False)
     async def page() -> Response:
-        return HTMLResponse(html, headers={"Content-Security-Policy": _policy(html)})
+        return HTMLResponse(html, headers=page_headers)
 
     return router
 

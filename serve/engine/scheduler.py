@@ -92,7 +92,8 @@ class Scheduler:
         """Whether its next step can be planned before we know the token that is on the way."""
         depends_on_token = self._pipelined or sequence.constraint or sequence.drafter
         return (
-            not depends_on_token and len(sequence.tokens) + sequence.pending < sequence.max_length
+            not depends_on_token
+            and len(sequence.tokens) + sequence.pending < sequence.request.max_length
         )
 
     def _make_room(self, sequence: Sequence, budget: int) -> bool:
@@ -135,7 +136,7 @@ class Scheduler:
         spare = self.kv.capacity.cheap_tokens - sum(plan.step.counts)
         for entry in plan.step.sampled:
             sequence = plan.sequences[entry]
-            limit = min(spare, sequence.max_length - len(sequence.tokens) - 1)
+            limit = min(spare, sequence.request.max_length - len(sequence.tokens) - 1)
             if sequence.drafter and limit > 0:
                 draft = sequence.drafter.propose(sequence.tokens, limit)
                 if draft := draft[: self.kv.extend(sequence, len(draft))]:
@@ -168,7 +169,7 @@ class Scheduler:
                 break
         sequence.tokens += tokens
         sequence.pending -= 1
-        if reason is None and len(sequence.tokens) == sequence.max_length:
+        if reason is None and len(sequence.tokens) == sequence.request.max_length:
             reason = "length"
         if reason:
             self._stop(sequence)

@@ -14,7 +14,6 @@ NO_BLOCK = -1
 class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the output so far
-    max_length: int
     constraint: Constraint | None
     prompt_logprobs: list[TokenLogprobs] | None  # so far; None if not wanted, or delivered
     drafter: Drafter | None = None
@@ -33,8 +32,8 @@ class Sequence:
 
     @classmethod
     def start(cls, request: Request, constraint: Constraint | None) -> "Sequence":
-        tokens, max_length = request.prompt + request.output, request.max_length
-        return cls(request, tokens, max_length, constraint, [] if request.score_prompt else None)
+        tokens = request.prompt + request.output
+        return cls(request, tokens, constraint, [] if request.score_prompt else None)
 
     @property
     def output(self) -> list[int]:

@@ -15,25 +15,15 @@ from serve import LLM, AsyncLLM, EngineError, SamplingParams
 from tests.checkpoints import answer, random_prompt, shaken_copy
 from tests.processes import gone, workers
 from tests.server import COMMAND, running_server, wait_for
+from tests.streams import begun_and_paused, last
 
 PROMPTS = [random_prompt(5 + 7 * i, seed=i) for i in range(16)]
 PARAMS = SamplingParams(seed=5, max_tokens=250, ignore_eos=True, logprobs=1, presence_penalty=0.3)
 
 
-async def last(outputs):
-    return [output async for output in outputs][-1]
-
-
 async def interrupted(engine, act):
     """Run 16 streams, and `act` at a moment when all have begun and none has ended."""
-    await engine.pause_generation("in_place")
-    streams = [engine.generate(prompt, PARAMS) for prompt in PROMPTS]
-    firsts = asyncio.gather(*map(anext, streams))
-    while engine._service.stats.waiting < len(streams):
-        await asyncio.sleep(0.01)
-    await engine.continue_generation()
-    await firsts
-    await engine.pause_generation("in_place")
+    streams = await begun_and_paused(engine, PROMPTS, PARAMS, "in_place")
     assert engine._service.stats.running == len(streams)
     act()
     await engine.continue_generation()
