@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from serve import LLM, SamplingParams
 from tests.checkpoints import answer, random_prompt, save_model, shaken_copy
@@ -58,6 +59,8 @@ def test_a_layout_matches_one_process(request, tmp_path, model, options):
         assert scores(llm) == pytest.approx(fresh, abs=0 if exactly else 1e-3, rel=0)
         llm.update_weights_from_disk(folder)
         assert answers(llm) == first
+        llm.update_weights_from_tensor(load_file(other / "model.safetensors"))
+        assert scores(llm) == pytest.approx(fresh, abs=0 if exactly else 1e-3, rel=0)
     assert set(psutil.Process().children()) == before
 
 
