@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from serve.bench.workload import Workload
 from serve.cli.engine_flags import add_engine_flags, engine_config
+from serve.cli.flag_types import COUNT, checked
 from serve.errors import EngineError, StartupError
 
 # What each kind of work sets, unless its flags say otherwise.
@@ -124,7 +125,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "--endpoint", _ENDPOINT, "/v1/completions", "or /v1/chat/completions", "PATH")
     _flag(parser, "--model", str, None, "by default the first that the server lists", "NAME")
     _flag(parser, "--request-rate", _POSITIVE, math.inf, "conversations that start in a second")
-    _flag(parser, "--max-concurrency", _COUNT, None, "most conversations at once")
+    _flag(parser, "--max-concurrency", COUNT, None, "most conversations at once")
     _flag(parser, "--timeout", _POSITIVE, 600.0, "seconds of silence that fail a request")
     _flag(parser, "--metric-percentiles", _PERCENTILES, "90,99", "to report", "N,N")
     _flag(parser, "--goodput", _LIMIT, (), "limits on ttft, tpot, itl, e2el", "NAME:MS", nargs="+")
@@ -139,9 +140,9 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_profile_flags(parser: argparse.ArgumentParser) -> None:
-    _flag(parser, "--batch-size", _COUNT, [1, 32], "sequences in a decode step", nargs="+")
-    _flag(parser, "--input-len", _COUNT, [128], "tokens in each prompt", nargs="+")
-    _flag(parser, "--num-iters", _COUNT, 10, "decode steps to average")
+    _flag(parser, "--batch-size", COUNT, [1, 32], "sequences in a decode step", nargs="+")
+    _flag(parser, "--input-len", COUNT, [128], "tokens in each prompt", nargs="+")
+    _flag(parser, "--num-iters", COUNT, 10, "decode steps to average")
     add_engine_flags(parser)
 
 
@@ -149,13 +150,13 @@ def _add_workload_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dataset-name", choices=_DATASETS, default="random", help="default: %(default)s"
     )
-    _flag(parser, "--num-prompts", _COUNT, 32, "conversations")
-    _flag(parser, "--input-len --random-input-len", _COUNT, 128, "new tokens in each turn")
-    _flag(parser, "--output-len --random-output-len", _COUNT, 64, "tokens in each reply")
+    _flag(parser, "--num-prompts", COUNT, 32, "conversations")
+    _flag(parser, "--input-len --random-input-len", COUNT, 128, "new tokens in each turn")
+    _flag(parser, "--output-len --random-output-len", COUNT, 64, "tokens in each reply")
     _flag(parser, "--range-ratio --random-range-ratio", _SHARE, 0.0, "how far lengths vary")
     _flag(parser, "--prefix-len --random-prefix-len", _LENGTH, None, "tokens in a shared prefix")
-    _flag(parser, "--num-prefixes", _COUNT, None, "different shared prefixes")
-    _flag(parser, "--num-turns", _COUNT, None, "requests in each conversation")
+    _flag(parser, "--num-prefixes", COUNT, None, "different shared prefixes")
+    _flag(parser, "--num-turns", COUNT, None, "requests in each conversation")
     _flag(parser, "--seed", int, None, "send the same tokens as another run with this seed")
 
 
@@ -174,20 +175,6 @@ def _flag(
     )
 
 
-def _checked(
-    parse: Callable[[str], Any], valid: Callable[[Any], object], wanted: str
-) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            if valid(value := parse(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
-
-    return convert
-
-
 def _is_url(text: str) -> bool:
     parts = urlsplit(text)
     return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -199,26 +186,25 @@ def _is_writable(path: Path) -> bool:
     return path.parent.is_dir() and os.access(path.parent, os.W_OK)
 
 
-_COUNT = _checked(int, lambda n: n > 0, "a positive integer")
-_LENGTH = _checked(int, lambda n: n >= 0, "an integer from 0")
-_POSITIVE = _checked(float, lambda x: x > 0, "a positive number")
-_TEMPERATURE = _checked(float, lambda x: 0 <= x < math.inf, "a number from 0")
-_SHARE = _checked(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
-_ENDPOINT = _checked(
+_LENGTH = checked(int, lambda n: n >= 0, "an integer from 0")
+_POSITIVE = checked(float, lambda x: x > 0, "a positive number")
+_TEMPERATURE = checked(float, lambda x: 0 <= x < math.inf, "a number from 0")
+_SHARE = checked(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+_ENDPOINT = checked(
     str, lambda path: path.startswith("/") and path.endswith("/completions"), "a completions path"
 )
-_PERCENTILES = _checked(
+_PERCENTILES = checked(
     lambda text: [float(part) for part in text.split(",")],
     lambda ranks: all(0 <= rank <= 100 for rank in ranks),
     "numbers from 0 to 100, such as 90,99",
 )
-_LIMIT = _checked(
+_LIMIT = checked(
     lambda text: (text.partition(":")[0], float(text.partition(":")[2])),
     lambda limit: limit[0] in ("ttft", "tpot", "itl", "e2el") and limit[1] > 0,
     "ttft, tpot, itl or e2el with milliseconds, such as ttft:500",
 )
-_URL = _checked(str, _is_url, "an http:// or https:// address")
-_FILE = _checked(Path, _is_writable, "a file that can be written")
-_PICTURE = _checked(
+_URL = checked(str, _is_url, "an http:// or https:// address")
+_FILE = checked(Path, _is_writable, "a file that can be written")
+_PICTURE = checked(
     _FILE, lambda path: path.suffix in (".svg", ".png", ".pdf"), "a .svg, .png or .pdf file"
 )

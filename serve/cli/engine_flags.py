@@ -5,7 +5,10 @@ import json
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
+from serve.cli.flag_types import checked
 from serve.config import Config, value_type
+
+_JSON_OBJECT = checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +22,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         elif get_origin(kind) is Literal:
             how = {"choices": get_args(kind)}
         elif get_origin(kind) is dict:
-            how = {"type": _json_object, "metavar": "JSON"}
+            how = {"type": _JSON_OBJECT, "metavar": "JSON"}
         else:
             how = {"type": kind, "metavar": "NAME" if kind is str else "N"}
         if option.default is not None:
@@ -43,13 +46,3 @@ def add_model_names_flag(parser: argparse.ArgumentParser) -> None:
 
 def model_names(arguments: argparse.Namespace) -> list[str]:
     return arguments.served_model_name or [arguments.model]
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return value

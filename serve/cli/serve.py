@@ -17,18 +17,21 @@ from serve.cli.engine_flags import (
     engine_config,
     model_names,
 )
+from serve.cli.flag_types import COUNT, checked
 from serve.errors import StartupError
 from serve.service import Service
 
 logger = logging.getLogger(__name__)
 
 _STALLED_SECONDS = 120  # a client that takes no bytes for this long loses its place
+_PORT = checked(int, lambda port: 0 <= port <= 65535, "from 0 to 65535")
+_SECONDS = checked(float, lambda seconds: seconds >= 0, "a number from 0")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=int, default=8000, help="default: %(default)s; 0 picks one")
+    add("--port", type=_PORT, default=8000, help="default: %(default)s; 0 picks one")
     add(
         "--api-key",
         nargs="+",
@@ -45,21 +48,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-request-bytes",
-        type=_count,
+        type=COUNT,
         default=8 * 2**20,
         metavar="N",
         help="a larger body gets 413 (default: %(default)s)",
     )
     add(
         "--max-num-queued-reqs",
-        type=_count,
+        type=COUNT,
         default=4096,
         metavar="N",
         help="most sequences running and waiting; more get 429 (default: %(default)s)",
     )
     add(
         "--shutdown-timeout",
-        type=float,
+        type=_SECONDS,
         default=25,
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
@@ -79,8 +82,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise StartupError(
             "--enable-rollout-control lets clients replace the model, so it needs --api-key."
         )
-    if not arguments.shutdown_timeout >= 0:
-        raise StartupError(f"--shutdown-timeout cannot be {arguments.shutdown_timeout:g}.")
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
     with _listen(arguments.host, arguments.port) as listener, closing(Service(config)) as service:
         from serve.api.app import AppOptions
@@ -108,12 +109,6 @@ def run(arguments: argparse.Namespace) -> None:
         run_server(service, options, listener, arguments.shutdown_timeout)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def _origins(text: str) -> list[str]:
     listed = json.loads(text) if text.startswith("[") else text.split(",")
     origins = [str(origin).strip().removesuffix("/") for origin in listed]
@@ -125,8 +120,6 @@ def _origins(text: str) -> list[str]:
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    if not 0 <= port <= 65535:
-        raise StartupError(f"--port must be from 0 to 65535, not {port}.")
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
