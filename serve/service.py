@@ -85,7 +85,7 @@ class Service:
     async def stream(
         self, generations: Sequence[Generation]
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Run the generations together. Yield an index and its output whenever one has grown."""
+        """Run the generations together. Yield an index and its output whenever one is due."""
         reader = _Reader()
         unfinished = {generation: index for index, generation in enumerate(generations)}
         self._start(generations, reader)
@@ -195,5 +195,6 @@ class Service:
         if stopped or update.finish_reason:
             self._report_finished([update.id], update.finish_reason or "stop")
         reader.error = reader.error or update.error
-        reader.notify(generation)
+        if reader.error or generation.output_kind != "final" or not generation.unfinished:
+            reader.notify(generation)
         return stopped

@@ -52,7 +52,7 @@ class Completions:
             ]
             reply = CompletionReply(model, request, params, frontend.tokenizer)
         for generation in generations:
-            generation.only_new = request.stream
+            generation.output_kind = "delta" if request.stream else "final"
         return Job(generations, reply)
 
     def _prompt(self, given: str | list[int], add_special_tokens: bool, salt: str | None) -> Prompt:

@@ -1,6 +1,7 @@
 """Gathers the engine's updates for one prompt into its output."""
 
 from collections.abc import Set
+from typing import Literal
 
 from serve.engine.requests import Request, TokenLogprobs, Update
 from serve.outputs import CompletionOutput, FinishReason, Logprob, Logprobs, RequestOutput
@@ -73,7 +74,8 @@ class Generation:
     ) -> None:
         self.request_id = request_id
         self.requests = requests
-        self.only_new = False  # whether an output leaves out the text and tokens of earlier ones
+        # Its reader wants each output to hold everything, or what is new, or only the last one.
+        self.output_kind: Literal["cumulative", "delta", "final"] = "cumulative"
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._choices = {request.id: Choice(request, tokenizer, skipped) for request in requests}
@@ -102,17 +104,18 @@ class Generation:
             choice.finish_reason = choice.finish_reason or "abort"
 
     def output(self) -> RequestOutput:
-        """Everything so far. Each text only ever grows at its end."""
+        """Each text only ever grows at its end."""
+        only_new = self.output_kind == "delta"
         finished, choices = not self.unfinished, list(self._choices.values())
         awaits_scores = self.requests[0].score_prompt and self._prompt_logprobs is None
-        if self.only_new and awaits_scores and not finished:
+        if only_new and awaits_scores and not finished:
             choices = []  # a stream starts with the prompt's scores, which one sample brings
         return RequestOutput(
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self.requests[0].prompt,
             prompt_logprobs=self._prompt_logprobs,
-            outputs=[choice.output(i, self.only_new) for i, choice in enumerate(choices)],
+            outputs=[choice.output(i, only_new) for i, choice in enumerate(choices)],
             finished=finished,
             num_cached_tokens=self._num_cached_tokens,
         )
