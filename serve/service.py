@@ -49,10 +49,11 @@ class _Reader:
 
 
 class Service:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, streaming: bool = True) -> None:
+        """If nobody is `streaming`, steps are sized for throughput alone."""
         from serve.cluster.supervisor import Supervisor  # it needs msgspec
 
-        self._engine = Supervisor(config, streaming=True)
+        self._engine = Supervisor(config, streaming)
         try:
             model = describe_model(config)
             self._engine.load(model)

@@ -90,7 +90,7 @@ def _check_model(ledger: Ledger, names: Sequence[str]) -> None:
 
 def _answer(config: Config, names: Sequence[str], ledger: Ledger, results: Results) -> int:
     """Returns how many requests succeeded."""
-    with closing(Service(config)) as service:
+    with closing(Service(config, streaming=False)) as service:
         from serve.api.batch.runner import run_batch
         from serve.api.completions import Completions
 
