@@ -30,8 +30,6 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(model, request, params, tokenizer)
         self._turn = turn
-        # OpenAI's stream helper needs choices to appear in order, and any may speak first.
-        self.calls_roll = request.stream and params.n > 1
 
     def _writer(self, output: RequestOutput) -> ChoiceWriter:
         return _MessageWriter(self, TurnParser(self._turn))
@@ -40,21 +38,27 @@ class ChatReply(Reply):
         return self.prompt_fields(output)
 
     def _roll_call(self) -> list[Json]:
-        fields = {"delta": _ROLE, "logprobs": None, "finish_reason": None}
-        return [{"index": index} | fields for index in range(self.params.n) if self.calls_roll]
+        """OpenAI's stream helper needs choices to appear in order, and any may speak first.
+
+        Nor does it look at the first chunk's finish reason before it parses the content.
+        """
+        logprobs: Json | None = {"content": []} if self.request.logprobs else None
+        fields: Json = {"delta": _ROLE, "logprobs": logprobs, "finish_reason": None}
+        if self.request.return_token_ids:
+            fields["token_ids"] = []
+        return [{"index": index} | fields for index in range(self.params.n)]
 
 
 class _MessageWriter:
     def __init__(self, reply: ChatReply, parser: TurnParser) -> None:
         self._reply, self._parser = reply, parser
-        self._opened = reply.calls_roll
 
     def write(self, news: CompletionOutput) -> Json | None:
         reply, message = self._reply, self._message(news)
         if not (message or news.finish_reason or reply.shows_tokens):
             return None
-        if not self._opened:
-            message, self._opened = _ROLE | message, True
+        if not reply.request.stream:
+            message = _ROLE | message
         fields: Json = {"delta" if reply.request.stream else "message": message}
         if news.finish_reason and not self._parser.num_calls:
             message["content"] = message.get("content") or ""  # null only beside calls

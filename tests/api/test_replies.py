@@ -5,6 +5,8 @@ import json
 import random
 
 import jsonschema
+import openai
+import pydantic
 import pytest
 import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -223,8 +225,22 @@ def test_weight_versions_are_reported_once_one_is_not_the_default(model):
     chunks = [chunk["choices"][0] for chunk in deliver(model.prepare(stream=True), updates)]
     versions = [["default", 0], ["v2", 2]]
     assert (whole["message"]["content"], whole["weight_versions"]) == ("aab", versions)
-    assert [chunk.get("weight_versions") for chunk in chunks] == [None, versions, versions]
+    assert [chunk.get("weight_versions") for chunk in chunks] == [None, None, versions, versions]
     assert chunks[-1]["finish_reason"] == whole["finish_reason"] == "abort"
+
+
+def test_the_stream_helper_reports_an_answer_that_is_cut_short_in_its_first_output(model):
+    class City(pydantic.BaseModel):
+        name: str
+
+    state = ChatCompletionStreamState(response_format=City)
+    *opening, last = deliver(
+        model.prepare(stream=True), [Update(0, model.ids("{")[:1], "length", 0)]
+    )
+    for chunk in opening:
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    with pytest.raises(openai.LengthFinishReasonError):
+        state.handle_chunk(ChatCompletionChunk.model_validate(last))
 
 
 def prompt(model, messages, **fields):
