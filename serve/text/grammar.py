@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from serve.engine.requests import Constraint, Request
 from serve.models.description import ModelDescription
@@ -73,7 +73,16 @@ def read_vocabulary(model: ModelDescription) -> tuple[str, int, list[int] | None
     file = folder / "tokenizer.json"
     definition = read_json(file) if file.is_file() else Tokenizer(folder).definition()
     definition |= {"padding": None, "truncation": None}
-    last_added = max((token["id"] for token in definition["added_tokens"]), default=0)
-    size = max(model.spec.vocab_size, len(definition["model"]["vocab"]), last_added + 1)
-    ends = read_eos_token_ids(folder, model.spec.vocab_size)
-    return json.dumps(definition), size, sorted(ends) or None
+    added = _configured_tokens(folder) | {each["id"]: each for each in definition["added_tokens"]}
+    definition["added_tokens"] = [added[id_] for id_ in sorted(added)]
+    known = max(len(definition["model"]["vocab"]), max(added, default=0) + 1)
+    ends = read_eos_token_ids(folder, known)  # llguidance refuses any that it has no entry for
+    return json.dumps(definition), max(model.spec.vocab_size, known), sorted(ends) or None
+
+
+def _configured_tokens(folder: Path) -> dict[int, dict[str, Any]]:
+    """transformers adds these to a tokenizer, whether or not its `tokenizer.json` has them."""
+    file = folder / "tokenizer_config.json"
+    listed = read_json(file).get("added_tokens_decoder", {}) if file.is_file() else {}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    return {int(id_): flags | token | {"id": int(id_)} for id_, token in listed.items()}

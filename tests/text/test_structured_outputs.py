@@ -7,6 +7,7 @@ from dataclasses import replace
 import jsonschema
 import psutil
 import pytest
+from llguidance import LLTokenizer
 
 from serve import LLM, SamplingParams, StructuredOutputsParams
 from serve.config import Config
@@ -15,9 +16,9 @@ from serve.errors import RequestError
 from serve.models.description import describe_model
 from serve.text import grammar_compiler
 from serve.text.frontend import Frontend
-from serve.text.grammar import Grammars
+from serve.text.grammar import Grammars, read_vocabulary
 from serve.text.tokenizer import Tokenizer
-from tests.checkpoints import EOS, answer
+from tests.checkpoints import EOS, VOCAB_SIZE, answer
 
 
 def record(**properties):
@@ -181,6 +182,18 @@ def test_a_constraint_resumes_from_any_output_and_fails_with_an_empty_mask(
     assert int.from_bytes(grammars.constraint(request).allowed([a, b]), "little") == 1 << EOS
     assert not any(grammars.constraint(request).allowed([b]))
     assert not any(grammars.constraint(replace(request, grammar="nonsense")).allowed([]))
+
+
+def test_end_tokens_may_be_missing_from_tokenizer_json(edited):
+    end = {"content": "<|end|>", "special": True}
+    folder = edited("tokenizer_config.json", added_tokens_decoder={VOCAB_SIZE: end})
+    ends = {"eos_token_id": [VOCAB_SIZE, VOCAB_SIZE + 1]}  # no file has an entry for the second
+    (folder / "generation_config.json").write_text(json.dumps(ends))
+    model = describe_model(Config(str(folder)))
+    model = replace(model, spec=replace(model.spec, vocab_size=VOCAB_SIZE + 8))
+    assert LLTokenizer(*read_vocabulary(model)).eos_tokens == Tokenizer(folder).encode(
+        "<|end|>", False
+    )
 
 
 def test_a_grammar_needs_a_tokenizer(edited):
