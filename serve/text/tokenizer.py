@@ -108,7 +108,10 @@ def _load(folder: Path) -> Any:
             add_bos = not settings.is_file() or read_json(settings).get("add_bos_token", True)
             return LlamaTokenizer.from_pretrained(folder, add_bos_token=add_bos)
         config = transformers_config(read_json(folder / "config.json"))
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        # Mistral's own format, chosen if its package is installed, has no chat template.
+        return AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).split())
         raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
