@@ -34,6 +34,13 @@ async def collect(outputs):
     return [output async for output in outputs]
 
 
+def test_a_reader_of_the_final_output_gets_no_other(engine, llm):
+    generation = engine._service.frontend.prepare("Hello", replace(SEEDED, n=2))
+    generation.output_kind = "final"
+    [(_, output)] = run(collect(engine._service.stream([generation])))
+    assert answer(output) == answer(llm.generate("Hello", replace(SEEDED, n=2))[0])
+
+
 def test_streamed_outputs_grow_into_what_llm_returns(engine, llm):
     messages = [{"role": "user", "content": "Hello"}]
 
