@@ -74,7 +74,7 @@ class Group:
 
 
 def follow(worker: Worker, leader: Channel) -> NoReturn:
-    """A GPU's results are awaited on the side, so that its next step can start meanwhile."""
+    """Answers on the side, since the leader may be sending the next step and not yet reading."""
     answers: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
 
     def answer() -> None:
@@ -85,12 +85,10 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
     threading.Thread(target=answer, daemon=True).start()
     while True:
         message = leader.receive(Step, *get_args(Order))
-        if not isinstance(message, Step):
-            leader.send(_obey(worker, message))
-        elif worker.on_gpu:
+        if isinstance(message, Step):
             answers.put(worker.submit(message))
         else:
-            leader.send(worker.submit(message)())
+            leader.send(_obey(worker, message))
 
 
 def _obey(worker: Worker, order: Order) -> _Outcome:
