@@ -38,8 +38,9 @@ def join_mesh(
 ) -> Mesh:
     size, stages = config.tensor_parallel_size, config.pipeline_parallel_size
     stage, rank_in_stage = divmod(rank, size)
-    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        os.environ.setdefault(name, _interface(host))
+    interface = _interface(host)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or eth1 would match eth10 too
     backend = "nccl" if kernels.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, None, _FOREVER, size * stages, rank, store)
     collectives: Collectives = Alone()
