@@ -105,7 +105,8 @@ def _bundle(config: Config, count: int) -> dict[str, float]:
     """A GPU and a core for each rank or, without GPUs, as many cores as each can have."""
     size = config.tensor_parallel_size
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    on_gpu = config.device == "cuda" or (config.device == "auto" and any("GPU" in n for n in nodes))
+    either = config.device == "auto" and config.kernels in ("auto", "triton")
+    on_gpu = config.device == "cuda" or (either and any("GPU" in node for node in nodes))
     kind = "GPU" if on_gpu else "CPU"
     amounts = [int(node.get(kind, 0)) for node in nodes]
     for each in [1] if on_gpu else range(max(amounts) // size, 0, -1):

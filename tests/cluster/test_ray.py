@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from serve.config import Config
+
 # A namespace for processes too, so that all that Ray starts ends with the test.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -19,3 +21,16 @@ def test_stages_on_two_nodes_match_one_machine_and_outlive_a_worker(dense):
     command = [*UNSHARE, sys.executable, "-m", "tests.cluster.ray_scenario", dense]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "bundle"),
+    [({}, {"CPU": 2, "GPU": 2}), ({"device": "cpu"}, {"CPU": 8}), ({"kernels": "cpu"}, {"CPU": 8})],
+    ids=str,
+)
+def test_gpus_are_reserved_only_for_ranks_that_will_use_them(monkeypatch, options, bundle):
+    ray = pytest.importorskip("ray")
+    from serve.cluster.ray_hosts import _bundle
+
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}])
+    assert _bundle(Config("", tensor_parallel_size=2, **options), 1) == bundle
