@@ -18,6 +18,7 @@ def variants(tmp_path_factory):
     pytest.importorskip("triton")
     cache = str(tmp_path_factory.mktemp("triton"))
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": cache}
+    environment["PYTHONWARNINGS"] = "error::UserWarning"  # a user would see them at start-up
     command = [sys.executable, "-m", "tests.kernels.offline", *map(str, SHARED_BYTES)]
     command += ["--thorough"] if os.environ.get("COMPILE_THOROUGHLY") else []
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -1,5 +1,6 @@
 """The Protocol over the Triton kernels. Plain products go to cuBLAS, unless batch-invariant."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,8 @@ class _Linear:
 
 class TritonKernels:
     def __init__(self, device: torch.device, tiling: Tiling, batch_invariant: bool) -> None:
+        # Unless this is set, Triton 3.9 warns, and 3.10 stops fusing multiply-adds.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         on_gpu = device.type == "cuda"
         card = torch.cuda.get_device_name(device) if on_gpu else "interpreter"
         self.name = f"triton-{card}{'-invariant' if batch_invariant else ''}"
