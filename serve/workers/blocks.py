@@ -1,7 +1,6 @@
 """Copies KV blocks between the device and plain bytes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from serve.workers.transfer import host_buffer, record_event, upload
 
-T = TypeVar("T")
 _BYTES_AT_ONCE = 2**25  # bounds the device memory that a copy takes
 
 
@@ -46,6 +44,6 @@ class Blocks:
             for tensor, part in zip(self._tensors, parts, strict=True):
                 tensor.index_copy_(0, index, part)
 
-    def _batches(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
+    def _batches(self, blocks: Sequence[int]) -> Iterator[Sequence[int]]:
         size = max(1, _BYTES_AT_ONCE // self.block_bytes)
-        return (items[start : start + size] for start in range(0, len(items), size))
+        return (blocks[start : start + size] for start in range(0, len(blocks), size))

@@ -12,8 +12,8 @@ from torch import Tensor
 _ALIGNMENT = 4  # elements; Triton compiles again for a pointer that is not a multiple of 16 bytes
 
 
-def packed_size(*sizes: int) -> int:
-    return sum(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+def packed_size(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def host_buffer(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
