@@ -95,7 +95,9 @@ class Runner:
 
     def run_worst_case(self) -> None:
         """So that the memory which it leaves free can go to the KV cache."""
-        self.warm_up([self._capacity.max_num_batched_tokens, *self._forward.capture_sizes[-1:]])
+        # The largest step comes last, since a capture gives PyTorch's cached memory back.
+        for size in *self._forward.capture_sizes[-1:], self._capacity.max_num_batched_tokens:
+            self.warm_up([size])
 
     def _sample(
         self, step: Step, hidden: Tensor, slots: Ints, ends: Ints, lengths: Ints, draws: Ints
