@@ -2,7 +2,7 @@
 
 python benchmarks/quantization.py [MODEL] [--text FILE] [--tokens N]
 
-Every variant predicts each token of the text, and is compared with Lockstep at 16 bits.
+Every variant predicts each token of the text, and is compared with Lockstep in float32.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from serve import LLM, SamplingParams
 from serve.kernels.cpu import CpuKernels
 
 WINDOW = 512  # tokens in each prompt
-VARIANTS = [{"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"}]
+VARIANTS = [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"}]
 
 
 def main() -> None:
@@ -33,18 +33,18 @@ def main() -> None:
         parser.error("at least two tokens are needed")
     prompts = [ids[start : start + WINDOW] for start in range(0, len(ids) - 1, WINDOW)]
 
-    exact = lockstep_logits(args.model, prompts)
+    exact = lockstep_logits(args.model, prompts, kv_cache_dtype="float32")
     print(f"{len(exact):,} predictions\n")
     print("| variant | KL divergence | top-1 agreement |\n|---|---|---|")
     for name, logits in variants(args.model, prompts):
         divergence, agreement = compare(exact, logits)
-        print(f"| {name} | {divergence:.5f} | {agreement:.1%} |", flush=True)
+        print(f"| {name} | {divergence:.3g} | {agreement:.1%} |", flush=True)
 
 
 def variants(model: str, prompts: list[list[int]]) -> Iterator[tuple[str, Tensor]]:
     for options in VARIANTS:
         name = ", ".join(f"{key}={value}" for key, value in options.items())
-        yield name, lockstep_logits(model, prompts, **options)
+        yield name or "default", lockstep_logits(model, prompts, **options)
     if importlib.util.find_spec("llama_cpp"):
         for kind in ("f16", "q8_0", "q4_0"):
             yield f"llama.cpp {kind}", llama_cpp_logits(model, prompts, kind)

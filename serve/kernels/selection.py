@@ -43,7 +43,8 @@ def select_kernels(config: Config, threads: int) -> Kernels:
     if config.kernels == "reference":
         return ReferenceKernels()
     try:
-        return CpuKernels(threads)
+        # Any other cache rounds activations more coarsely than fixed point does.
+        return CpuKernels(threads, exact=config.kv_cache_dtype == "float32")
     except MissingExtensionError as error:
         if config.kernels == "cpu":
             raise StartupError(str(error)) from None

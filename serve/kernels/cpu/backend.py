@@ -33,9 +33,14 @@ _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 class CpuKernels:
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, threads: int, instruction_set: str | None = None, exact: bool = True
+    ) -> None:
+        """Unless `exact`, 16-bit weights are multiplied in fixed point where that is faster."""
         self._extension = load_extension(instruction_set)
-        self.name = f"cpu-{self._extension.__name__.rpartition('_')[2]}"
+        build = self._extension.__name__.rpartition("_")[2]
+        self._fixed_point = build != "portable" and not exact
+        self.name = f"cpu-{build}{'-fixed-point' * self._fixed_point}"
         self._runtime = self._extension.Runtime(threads)
         self._empty = BufferPool().empty
 
@@ -48,7 +53,8 @@ class CpuKernels:
         else:
             raw, scales, form = _bytes(weight), None, self._format(weight.dtype)
         offsets = None if bias is None else bias.float().numpy()
-        return self._runtime.pack(raw, form, scales, offsets, gated)
+        fixed_point = self._fixed_point and scales is None and weight.dtype.itemsize == 2
+        return self._runtime.pack(raw, form, scales, offsets, gated, fixed_point)
 
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         return self._extension.Experts(

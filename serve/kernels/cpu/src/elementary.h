@@ -65,18 +65,29 @@ inline void narrow(float value, Half& out) {
 #endif
 }
 
-// Rounds `x` to integers that fill the code's range, and returns their scale. If any of `x` is not
-// finite, neither is the scale. Both loops work on the floats' bits, and so they vectorise.
-template <class Code>
-float round_to_codes(const float* __restrict x, int count, Code* __restrict codes, int stride = 1) {
-  constexpr float kLimit = std::numeric_limits<Code>::max();
-  constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
-  int32_t greatest = 0;
+// NaN counts as the greatest of all. This loop and the next work on bits, and so they vectorise.
+inline float greatest_magnitude(const float* x, int count, float so_far = 0) {
+  int32_t greatest = std::bit_cast<int32_t>(so_far);
   for (int i = 0; i < count; i++)
     greatest = std::max(greatest, std::bit_cast<int32_t>(x[i]) & 0x7fffffff);
-  const float peak = std::bit_cast<float>(greatest), factor = kLimit / std::max(peak, 1e-30f);
+  return std::bit_cast<float>(greatest);
+}
+
+template <class Code>
+void round_scaled(const float* __restrict x, int count, float factor, Code* __restrict codes,
+                  int stride = 1) {
+  constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
   for (int i = 0; i < count; i++)
     codes[i * stride] = Code(std::bit_cast<int32_t>(x[i] * factor + kRounder));
+}
+
+// Rounds `x` to integers that fill the code's range, and returns their scale. If any of `x` is not
+// finite, neither is the scale.
+template <class Code>
+float round_to_codes(const float* x, int count, Code* codes, int stride = 1) {
+  constexpr float kLimit = std::numeric_limits<Code>::max();
+  const float peak = greatest_magnitude(x, count);
+  round_scaled(x, count, kLimit / std::max(peak, 1e-30f), codes, stride);
   return peak * (1 / kLimit);
 }
 

@@ -24,32 +24,6 @@ struct FloatRun {
 
   float read(int column, int k) const { return widen(weights[k][place(column)]); }
 
-  template <int Height>
-  static void multiply(const Tile<FloatRun>& tile) {
-    with_constant<streams_for(Height)>(tile.panels,
-                                       [&](auto panels) { multiply<Height, panels>(tile); });
-  }
-
- private:
-  static constexpr size_t kRowBytes = kPanelWidth * sizeof(T);
-  static constexpr int kStep = kRowBytes < kCacheLine ? 2 : 1;  // inputs that share a prefetch
-
-  // bfloat16 pairs the two vectors within 32-bit words, so one load, a shift and a mask widen both.
-  static constexpr int place(int column) {
-    return std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
-  }
-
-  static void load_row(const T* from, Vec& first, Vec& second) {
-    if constexpr (std::is_same_v<T, BFloat>) {
-      const Bits pairs = load_as<Bits>(from);
-      first = Vec(pairs << 16);
-      second = Vec(pairs & 0xffff0000);
-    } else {
-      first = load(from);
-      second = load(from + kLanes);
-    }
-  }
-
   template <int Height, int Panels>
   [[gnu::noinline]] static void multiply(const Tile<FloatRun>& tile) {
     // Narrower vectors have no instruction slots to spare for prefetching, and need it less.
@@ -62,20 +36,18 @@ struct FloatRun {
 
     for (int run = 0; run < tile.runs; run++) {
       const Inputs* x = tile.x + run * Height;
-      const char* ahead = tile.ahead + run * tile.ahead_step;
-#pragma GCC unroll 2
-      for (int k = 0; k < kRun; k += kStep) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kStep * Panels; i++) {
+#pragma GCC unroll 1
+      for (int k = 0; k < kRun; k += kSpan) {
+#pragma GCC unroll 64
+        for (int i = 0; i < kSpan * Panels; i++) {
           const int step = i / Panels, p = i % Panels;
-          const T* row = tile.weights[p * tile.panel_stride + run].weights[k + step];
+          const T* row = tile.run_of(p, run).weights[k + step];
           if constexpr (kComputeBound) {
             prefetch_near(x[Height].values + (k + step) * Height);
             prefetch_near(row + 8 * kPanelWidth);
           }
-          if (step == 0)
-            prefetch_far(ahead + p * tile.panel_stride * sizeof(FloatRun) + k * kRowBytes,
-                         kRowBytes);
+          for (int line = kStreams * step / kSpan; line < kStreams * (step + 1) / kSpan; line++)
+            tile.ahead.template fetch<Panels>(run, p, line, k / kSpan * kStreams);
           Vec first, second;
           load_row(row, first, second);
 #pragma GCC unroll 12
@@ -91,6 +63,25 @@ struct FloatRun {
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)
       store(tile.sums + i * kLanes, sums[i / 2 / Height][i / 2 % Height][i % 2]);
+  }
+
+ private:
+  static constexpr int kSpan = kStreams * kCacheLine / sizeof(T[kPanelWidth]);  // in inputs
+
+  // bfloat16 pairs the two vectors within 32-bit words, so one load, a shift and a mask widen both.
+  static constexpr int place(int column) {
+    return std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
+  }
+
+  static void load_row(const T* from, Vec& first, Vec& second) {
+    if constexpr (std::is_same_v<T, BFloat>) {
+      const Bits pairs = load_as<Bits>(from);
+      first = Vec(pairs << 16);
+      second = Vec(pairs & 0xffff0000);
+    } else {
+      first = load(from);
+      second = load(from + kLanes);
+    }
   }
 };
 

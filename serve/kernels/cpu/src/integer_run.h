@@ -7,67 +7,122 @@
 
 #include <numeric>
 
-#include "tile.h"
+#include "fixed_point.h"
 
 namespace LOCKSTEP_ISA {
 
 // A word of packed activations, in every lane.
 inline Shorts splat_word(const void* word) { return Shorts(load_as<int32_t>(word) - Ints{}); }
 
-// 8-bit weights meet 16-bit activations. With 8 bits on both sides a pair of products could
-// overflow, and avoiding that costs more instructions than the narrower operands save.
-struct Int8Codes {
-  using Sum = Ints;
+// One run of one row in 16 bits, and the arithmetic on it.
+template <float (*Round)(const float*, int16_t*)>
+struct ShortInputs {
+  using Sums = Ints;
   static constexpr int kStep = 2;  // inputs in a lane
 
-  struct Inputs {
-    int16_t codes[kRun];
-    float scale;
+  int16_t codes[kRun];
+  float scale;
 
-    void write(const float* x) { scale = round_to_codes(x, kRun, codes); }
-    Sum initial() const { return Sum{}; }
-  };
+  void write(const float* x) { scale = Round(x, codes); }
+  Sums start() const { return Sums{}; }
+  static Sums add(Sums sums, Shorts weights, Shorts x) { return add_dot_shorts(sums, weights, x); }
+  static Ints total(Sums sums) { return sums; }
+};
 
-  int8_t codes[kRun / kStep][kPanelWidth][kStep];
+// The same in 8 bits, for weights that were made unsigned by adding `Offset`. The sums start at
+// what that will contribute, negated. So with 4-bit weights, the two 16-bit sums that a lane may
+// hold never pass 16 * (11 + 4) * 127 = 30,480.
+template <int Offset>
+struct ByteInputs {
+  using Sums = ByteSums;
+  using Sum = std::remove_reference_t<decltype(Sums{}[0])>;
+  static constexpr int kStep = 4, kSumsInLane = sizeof(int32_t) / sizeof(Sum);
 
-  void write(int column, int k, int8_t code) { codes[k / kStep][column][k % kStep] = code; }
-  int read(int column, int k) const { return codes[k / kStep][column][k % kStep]; }
+  int8_t codes[kRun];
+  float scale;
+  Sum starts[kSumsInLane];
+
+  void write(const float* x) {
+    scale = round_to_codes(x, kRun, codes);
+    const int sum = std::accumulate(codes, codes + kRun, 0);
+    std::fill_n(starts, kSumsInLane, Sum(-Offset / kSumsInLane * sum));
+  }
+  Sums start() const { return Sums(splat_word(starts)); }
+  static Sums add(Sums sums, Shorts weights, Shorts x) { return add_dot_bytes(sums, weights, x); }
+  static Ints total(Sums sums) {
+    return kSumsInLane == 1 ? Ints(sums) : add_dot_shorts(Ints{}, Shorts(sums), Shorts{} + 1);
+  }
+};
+
+// Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
+struct Int16Codes {
+  using Code = int16_t;
+  using Inputs = ShortInputs<fix_inputs>;
+
+  Code codes[kRun / 2][kPanelWidth][2];
+
+  void write(int column, int k, Code code) { codes[k / 2][column][k % 2] = code; }
+  int read(int column, int k) const { return codes[k / 2][column][k % 2]; }
+
+  void load_step(int step, Shorts& first, Shorts& second) const {
+    first = load_as<Shorts>(codes[step][0]);
+    second = load_as<Shorts>(codes[step][kLanes]);
+  }
+};
+
+#if defined(__AVX512VNNI__)
+
+// A byte holds code + 128.
+struct Int8Codes {
+  using Code = int8_t;
+  using Inputs = ByteInputs<128>;
+
+  uint8_t bytes[kRun / 4][kPanelWidth][4];
+
+  void write(int column, int k, Code code) { bytes[k / 4][column][k % 4] = code + 128; }
+  int read(int column, int k) const { return bytes[k / 4][column][k % 4] - 128; }
+
+  void load_step(int step, Shorts& first, Shorts& second) const {
+    first = load_as<Shorts>(bytes[step][0]);
+    second = load_as<Shorts>(bytes[step][kLanes]);
+  }
+};
+
+#else
+
+// With 8 bits on both sides a pair of products could overflow, and avoiding that costs more
+// instructions than the narrower operands save. So the codes are widened.
+struct Int8Codes {
+  static float round(const float* x, int16_t* codes) { return round_to_codes(x, kRun, codes); }
+
+  using Code = int8_t;
+  using Inputs = ShortInputs<round>;
+
+  Code codes[kRun / 2][kPanelWidth][2];
+
+  void write(int column, int k, Code code) { codes[k / 2][column][k % 2] = code; }
+  int read(int column, int k) const { return codes[k / 2][column][k % 2]; }
 
   void load_step(int step, Shorts& first, Shorts& second) const {
     first = load_shorts(codes[step][0]);
     second = load_shorts(codes[step][kLanes]);
   }
-
-  static Sum dot(Shorts weights, Shorts inputs) { return dot_shorts(weights, inputs); }
-  static Ints total(Sum sum) { return sum; }
 };
 
-// 4-bit weights meet 8-bit activations. A byte holds code + 8 for a column of each vector.
-// A lane sums in two 16-bit halves, and each starts at half of what the added eights will
-// contribute, negated. So neither passes 16 * (11 + 4) * 127 = 30,480.
+#endif
+
+// A byte holds code + 8 for a column of each vector.
 struct Int4Codes {
-  using Sum = Shorts;
-  static constexpr int kStep = 4;
+  using Code = int8_t;
+  using Inputs = ByteInputs<8>;
 
-  struct Inputs {
-    int8_t codes[kRun];
-    float scale;
-    int16_t offsets[2];
+  uint8_t nibbles[kRun / 4][kLanes][4];  // zero until written
 
-    void write(const float* x) {
-      scale = round_to_codes(x, kRun, codes);
-      offsets[0] = offsets[1] = int16_t(-4 * std::accumulate(codes, codes + kRun, 0));
-    }
-    Sum initial() const { return splat_word(offsets); }
-  };
-
-  uint8_t nibbles[kRun / kStep][kLanes][kStep];  // zero until written
-
-  void write(int column, int k, int8_t code) {
-    nibbles[k / kStep][column % kLanes][k % kStep] |= (code + 8) << column / kLanes * 4;
+  void write(int column, int k, Code code) {
+    nibbles[k / 4][column % kLanes][k % 4] |= (code + 8) << column / kLanes * 4;
   }
   int read(int column, int k) const {
-    return (nibbles[k / kStep][column % kLanes][k % kStep] >> column / kLanes * 4 & 15) - 8;
+    return (nibbles[k / 4][column % kLanes][k % 4] >> column / kLanes * 4 & 15) - 8;
   }
 
   void load_step(int step, Shorts& first, Shorts& second) const {
@@ -75,71 +130,77 @@ struct Int4Codes {
     first = both & 0x0f0f;
     second = both >> 4 & 0x0f0f;
   }
-
-  static Sum dot(Shorts weights, Shorts inputs) { return dot_bytes(weights, inputs); }
-  static Ints total(Sum sum) { return dot_shorts(sum, Shorts{} + 1); }
 };
 
-template <class Codes>
+struct GroupScales {
+  Half values[kPanelWidth];
+
+  void write(int column, Half scale) { values[column] = scale; }
+  float read(int column) const { return widen(values[column]); }
+  Vec vector(int half) const { return load(values + half * kLanes); }
+};
+
+struct NoScales {
+  void write(int, Half) {}
+  float read(int) const { return 1; }
+  Vec vector(int) const { return splat(1); }
+};
+
+template <class Codes, class Scales = GroupScales>
 struct IntegerRun {
-  using Element = int8_t;
+  using Element = typename Codes::Code;
   using Inputs = typename Codes::Inputs;
 
   Codes codes;
-  Half scales[kPanelWidth];
+  [[no_unique_address]] Scales scales;
 
-  void write(int column, const int8_t* from, int count, Half scale) {
-    scales[column] = scale;
+  void write(int column, const Element* from, int count, Half scale) {
+    scales.write(column, scale);
     for (int k = 0; k < count; k++) codes.write(column, k, from[k]);
   }
 
-  float read(int column, int k) const {
-    return float(codes.read(column, k)) * widen(scales[column]);
-  }
+  float read(int column, int k) const { return float(codes.read(column, k)) * scales.read(column); }
 
   // The integer sums take all the registers, so the float sums stay in memory.
-  template <int Height>
+  template <int Height, int Panels>
   [[gnu::noinline]] static void multiply(const Tile<IntegerRun> tile) {
-    constexpr int kSums = Height * kPanelWidth;
-    const int panels = streams_for(Height) > 1 ? tile.panels : 1;
-    for (int i = 0; !tile.resume && i < panels * kSums; i += kLanes) store(tile.sums + i, Vec{});
-    for (int run = 0; run < tile.runs; run++) {
-      for (int p = 0; p < panels; p++) {
-        const size_t offset = p * tile.panel_stride;
-        prefetch_far(tile.ahead + run * tile.ahead_step + offset * sizeof(IntegerRun),
-                     sizeof(IntegerRun));
-        tile.weights[offset + run].template add_to<Height>(tile.sums + p * kSums,
-                                                           tile.x + run * Height);
-      }
-    }
+    alignas(Vec) float sums[Panels * Height * kPanelWidth] = {};
+    if (tile.resume) std::memcpy(sums, tile.sums, sizeof sums);
+    for (int run = 0; run < tile.runs; run++) add_run<Height, Panels>(tile, run, sums);
+    std::memcpy(tile.sums, sums, sizeof sums);
   }
 
  private:
-  template <int Height>
-  [[gnu::always_inline]] void add_to(float* sums, const Inputs* x) const {
-    typename Codes::Sum dots[Height][2];
+  static constexpr int kSteps = kRun / Inputs::kStep;
+
+  template <int Height, int Panels>
+  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, float* sums) {
+    constexpr int kLines = ceil_div(sizeof(IntegerRun), kCacheLine);
+    const Inputs* x = tile.x + run * Height;
+    typename Inputs::Sums dots[Panels * Height][2];
 #pragma GCC unroll 12
-    for (int r = 0; r < Height; r++) dots[r][0] = dots[r][1] = x[r].initial();
-#pragma GCC unroll 16
-    for (int step = 0; step < kRun / Codes::kStep; step++) {
+    for (int i = 0; i < Panels * Height; i++) dots[i][0] = dots[i][1] = x[i % Height].start();
+#pragma GCC unroll 64
+    for (int i = 0; i < kSteps * Panels; i++) {
+      const int step = i / Panels, p = i % Panels;
+      for (int line = kLines * step / kSteps; line < kLines * (step + 1) / kSteps; line++)
+        tile.ahead.template fetch<Panels>(run, p, line);
       Shorts first, second;
-      codes.load_step(step, first, second);
+      tile.run_of(p, run).codes.load_step(step, first, second);
 #pragma GCC unroll 12
       for (int r = 0; r < Height; r++) {
-        const Shorts inputs = splat_word(x[r].codes + step * Codes::kStep);
-        dots[r][0] = in_order(dots[r][0] + Codes::dot(first, inputs));
-        dots[r][1] = in_order(dots[r][1] + Codes::dot(second, inputs));
+        const Shorts inputs = splat_word(x[r].codes + step * Inputs::kStep);
+        auto& pair = dots[p * Height + r];
+        pair[0] = in_order(Inputs::add(pair[0], first, inputs));
+        pair[1] = in_order(Inputs::add(pair[1], second, inputs));
       }
     }
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; half++) {
-      const Vec weight_scales = load(scales + half * kLanes);
-#pragma GCC unroll 12
-      for (int r = 0; r < Height; r++) {
-        float* sum = sums + r * kPanelWidth + half * kLanes;
-        const Vec dot = __builtin_convertvector(Codes::total(dots[r][half]), Vec);
-        store(sum, fma(dot, weight_scales * x[r].scale, load(sum)));
-      }
+#pragma GCC unroll 24
+    for (int i = 0; i < Panels * Height * 2; i++) {
+      const int p = i / 2 / Height, r = i / 2 % Height;
+      const Vec dot = __builtin_convertvector(Inputs::total(dots[i / 2][i % 2]), Vec);
+      const Vec scale = tile.run_of(p, run).scales.vector(i % 2) * x[r].scale;
+      store(sums + i * kLanes, fma(dot, scale, load(sums + i * kLanes)));
     }
   }
 };

@@ -51,7 +51,7 @@ class Multiplier {
       const Band& band = band_at(task, &Band::first_task);
       float* sums = sums_ + thread * kThreadSums;
       with_run(band.matrix().format, [&]<class Run>() {
-        if (band.tiles() == 1)
+        if (panels_for(band.rows) > 1)
           stream_panels<Run>(band, task - band.first_task, sums);
         else
           sweep_panels<Run>(band, task - band.first_task, sums);
@@ -63,13 +63,16 @@ class Multiplier {
   static constexpr int kMinBandRows = 48, kMaxBandRows = 256;
   static constexpr int kSlab = 64;  // runs taken at a time, so that wide rows still fit the cache
   static constexpr int kSlabPanels = 8;  // panels that share one trip through a slab
-  static constexpr int kLead = 2048;     // bytes between a stream's prefetch and its load
+  // Bytes between a stream's prefetch and its load. On Zen 3, further ahead is a fifth slower.
+  static constexpr int kLead = kLanes == 16 ? 2048 : 384;
   static constexpr size_t kThreadSums = kMaxBandRows * kSlabPanels * kPanelWidth;
 
   struct Totals {
     size_t packed_floats = 0;
     int tiles = 0, tasks = 0;
   };
+
+  static const char* bytes_of(const void* address) { return static_cast<const char*>(address); }
 
   static int level2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -106,7 +109,7 @@ class Multiplier {
   int lots(const Matrix& matrix) const { return std::min(matrix.panels, pool_.size()); }
 
   int task_count(const Matrix& matrix, int rows) const {
-    const int panels = rows <= kTileRows     ? streams_for(rows)
+    const int panels = panels_for(rows) > 1  ? panels_for(rows)
                        : matrix.runs > kSlab ? kSlabPanels
                                              : 1;
     return lots(matrix) * ceil_div(ceil_div(matrix.panels, lots(matrix)), panels);
@@ -151,15 +154,19 @@ class Multiplier {
     const int first = matrix.panels * lot / lots(matrix) + task % stride;
     const int count = ceil_div(matrix.panels * (lot + 1) / lots(matrix) - first, stride);
     if (count == 0) return;
-    const Tile<Run> tile{.x = packed_tile<Run>(band, 0),
-                         .weights = matrix.panel<Run>(first),
-                         .runs = matrix.runs,
-                         .panels = count,
-                         .panel_stride = size_t(stride) * matrix.runs,
-                         .sums = sums,
-                         .ahead = reinterpret_cast<const char*>(matrix.panel<Run>(first)) + kLead,
-                         .ahead_step = sizeof(Run)};
-    with_constant<kTileRows>(band.rows, [&](auto rows) { Run::template multiply<rows>(tile); });
+    const size_t panel_stride = size_t(stride) * matrix.runs;
+    const Tile<Run> tile{
+        .x = packed_tile<Run>(band, 0),
+        .weights = matrix.panel<Run>(first),
+        .runs = matrix.runs,
+        .panel_stride = panel_stride,
+        .sums = sums,
+        .ahead = {bytes_of(matrix.panel<Run>(first)) + kLead,
+                  count > 1 ? panel_stride * sizeof(Run) : sizeof(Run) / kStreams, sizeof(Run)}};
+    with_constant<kTileRows>(band.rows, [&](auto rows) {
+      with_constant<panels_for(rows)>(
+          count, [&](auto panels) { Run::template multiply<rows, panels>(tile); });
+    });
     for (int p = 0; p < count; p++)
       finish(band, first + p * stride, 0, band.rows, sums + p * band.rows * kPanelWidth);
   }
@@ -185,34 +192,38 @@ class Multiplier {
   void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums) const {
     const Matrix& matrix = band.matrix();
     const int length = std::min(kSlab, matrix.runs - start), tiles = band.tiles();
-    const size_t ahead_step = ceil_div(sizeof(Run), tiles);
+    const size_t step = ceil_div(sizeof(Run), tiles * kStreams);
     for (int t = 0, row = 0, height; t < tiles; t++, row += height) {
       height = band.tile_start(t + 1) - row;
-      const Tile<Run> tile{.x = packed_tile<Run>(band, row) + start * height,
-                           .weights = matrix.panel<Run>(panel) + start,
-                           .runs = length,
-                           .sums = sums + (matrix.runs > kSlab ? row * kPanelWidth : 0),
-                           .resume = start > 0,
-                           .ahead = reinterpret_cast<const char*>(next) + t * length * ahead_step,
-                           .ahead_step = ahead_step};
+      const Tile<Run> tile{
+          .x = packed_tile<Run>(band, row) + start * height,
+          .weights = matrix.panel<Run>(panel) + start,
+          .runs = length,
+          .sums = sums + (matrix.runs > kSlab ? row * kPanelWidth : 0),
+          .resume = start > 0,
+          .ahead = {bytes_of(next) + t * length * step, length * sizeof(Run) / kStreams, step}};
       for (int r = 0; r < height; r++)
         prefetch_far(band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs,
                      kPanelWidth * sizeof(float));
-      with_constant<kTileRows>(height, [&](auto rows) { Run::template multiply<rows>(tile); });
+      with_constant<kTileRows>(height, [&](auto rows) { Run::template multiply<rows, 1>(tile); });
       if (start + length == matrix.runs) finish(band, panel, row, height, tile.sums);
     }
   }
 
-  // Adds the bias, applies the gate, and writes a tile's sums to their place in the output.
+  // Applies the gains, the bias and the gate, and writes a tile's sums to their place.
   static void finish(const Band& band, int panel, int row, int height, const float* sums) {
     const Matrix& matrix = band.matrix();
-    const float* bias = matrix.bias(panel);
+    const float *gains = matrix.gains(panel), *bias = matrix.bias(panel);
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
     const bool gated = matrix.gated;
     const int stride = band.product->out.width;
     float* out = band.product->out[band.first_row + row] + column;
     for (int r = 0; r < height; r++, sums += kPanelWidth, out += stride) {
       Vec first = load(sums), second = load(sums + kLanes);
+      if (gains) {
+        first *= load(gains);
+        second *= load(gains + kLanes);
+      }
       if (bias) {
         first += load(bias);
         second += load(bias + kLanes);

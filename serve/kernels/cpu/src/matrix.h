@@ -9,13 +9,14 @@
 
 namespace LOCKSTEP_ISA {
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt16, kInt8, kInt4 };
 
 // Calls `body<Run>()` with the format's type of run.
 template <class Body>
 auto with_run(Format format, Body&& body) {
   if (format == Format::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
   if (format == Format::kFloat16) return body.template operator()<FloatRun<Half>>();
+  if (format == Format::kInt16) return body.template operator()<IntegerRun<Int16Codes, NoScales>>();
   if (format == Format::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
   if (format == Format::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
   return body.template operator()<FloatRun<float>>();
@@ -26,8 +27,9 @@ struct Source {
   Format format;
   const void* elements;  // [rows, inputs]
   int rows, inputs;
-  const Half* scales;  // [rows, runs], or null for a float format
-  const float* bias;   // [rows], or null
+  const Half* scales;            // [rows, runs], for 8 or 4 bits
+  const float* gains = nullptr;  // [rows], or null: multiplies each row
+  const float* bias;             // [rows], or null
   bool gated;
 };
 
@@ -47,6 +49,7 @@ class Matrix {
         gated(source.gated),
         inputs(source.inputs),
         outputs(gated ? source.rows / 2 : source.rows),
+        gains_(source.gains ? size_t(panels) * kPanelWidth : 0),
         bias_(source.bias ? size_t(panels) * kPanelWidth : 0) {
     with_run(format, [&]<class Run>() {
       memory_ = arena.allocate(size_t(panels) * runs * sizeof(Run));
@@ -59,12 +62,17 @@ class Matrix {
     return reinterpret_cast<Run*>(memory_.get()) + size_t(index) * runs;
   }
 
+  const float* gains(int panel) const {
+    return gains_.empty() ? nullptr : &gains_[size_t(panel) * kPanelWidth];
+  }
+
   const float* bias(int panel) const {
     return bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanelWidth];
   }
 
   // One row of the source, which lets a tied embedding share the output head's memory.
   void read_row(int row, float scale, float* out) const {
+    if (!gains_.empty()) scale *= gains_[row];
     with_run(format, [&]<class Run>() {
       const Run* from = panel<Run>(row / kPanelWidth);
       for (int k = 0; k < inputs; k++)
@@ -82,6 +90,7 @@ class Matrix {
         const int output = index * panel_outputs + column % panel_outputs;
         if (output >= outputs) continue;
         const size_t row = output + column / panel_outputs * outputs;
+        if (source.gains) gains_[size_t(index) * kPanelWidth + column] = source.gains[row];
         if (source.bias) bias_[size_t(index) * kPanelWidth + column] = source.bias[row];
         for (int run = start; run < std::min(runs, start + kStretch); run++)
           panel<Run>(index)[run].write(column, elements + row * inputs + run * kRun,
@@ -92,7 +101,25 @@ class Matrix {
   }
 
   Memory memory_;
-  std::vector<float> bias_;  // [panels, kPanelWidth], or empty
+  std::vector<float> gains_, bias_;  // [panels, kPanelWidth], or empty
 };
+
+// From a source of float16 or bfloat16.
+inline std::shared_ptr<Matrix> pack_fixed_point(Source source, Arena& arena, ThreadPool& pool) {
+  const auto codes = std::make_unique_for_overwrite<int16_t[]>(size_t(source.rows) * source.inputs);
+  std::vector<float> gains(source.rows);
+  pool.for_rows(source.rows, source.inputs, [&](int row) {
+    const size_t start = size_t(row) * source.inputs;
+    auto fix = [&]<class T>(T) {
+      return fix_weights(static_cast<const T*>(source.elements) + start, source.inputs,
+                         &codes[start]);
+    };
+    gains[row] = source.format == Format::kFloat16 ? fix(Half{}) : fix(BFloat{});
+  });
+  source.format = Format::kInt16;
+  source.elements = codes.get();
+  source.gains = gains.data();
+  return std::make_shared<Matrix>(source, arena, pool);
+}
 
 }  // namespace LOCKSTEP_ISA

@@ -19,7 +19,8 @@ std::vector<std::string> instruction_sets() {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni"))
     names.emplace_back("avx512");
   if (avx2) names.emplace_back("avx2");
 #endif
@@ -34,12 +35,14 @@ void make_runtime(Runtime* self, int threads) {
 
 // NumPy has no bfloat16, so weights and their scales arrive as rows of bytes.
 std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, Format format,
-                             std::optional<Bytes> scales, std::optional<Floats> bias, bool gated) {
+                             std::optional<Bytes> scales, std::optional<Floats> bias, bool gated,
+                             bool fixed_point) {
   const auto raw = rows_of(weight);
   const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
   require(raw.count && raw.width && raw.width % size == 0 && !(gated && raw.count % 2),
           "the weight has the wrong shape");
   require(scales.has_value() == (size == 1), "integer weights, and no others, need scales");
+  require(!fixed_point || size == 2, "only 16-bit weights go into fixed point");
   if (format == Format::kInt4) {
     uint8_t biased = 0;
     for (uint8_t code : std::span(weight.data(), weight.size())) biased |= uint8_t(code + 8);
@@ -55,6 +58,7 @@ std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, Format format,
                                        : nullptr,
                       .bias = bias ? span_of(*bias, raw.count).data() : nullptr,
                       .gated = gated};
+  if (fixed_point) return pack_fixed_point(source, runtime.arena, runtime.pool);
   return std::make_shared<Matrix>(source, runtime.arena, runtime.pool);
 }
 
@@ -70,7 +74,7 @@ void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
 
 void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads,
                 int head_size) {
-  require(format != Format::kBFloat16 && format != Format::kInt4,
+  require(format == Format::kFloat16 || format == Format::kFloat32 || format == Format::kInt8,
           "the cache holds float16, float32 or int8");
   require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
           "the cache has an impossible shape");

@@ -3,9 +3,9 @@
 // A panel is two vectors of output columns. It is stored as runs, each of kRun inputs, and every
 // weight format is a type of run that provides:
 //
-//   Element, write, read   what a column is packed from, and reading it back as floats
-//   Inputs                 one row's activations for one run, in the form that it multiplies
-//   multiply<Height>       the inner loop
+//   Element, write, read      what a column is packed from, and reading it back as floats
+//   Inputs                    one row's activations for one run, in the form that it multiplies
+//   multiply<Height, Panels>  the inner loop
 #pragma once
 
 #include "elementary.h"
@@ -17,23 +17,42 @@ constexpr int kRun = 32;  // GROUP_SIZE in quantization.py. Inputs are padded to
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kTileRows = kSumRegisters / 2;
 
-// Panels read side by side: several streams draw more from memory than one, and give a short tile
-// enough independent sums. Sixteen registers leave room for the operands of only eight.
-constexpr int streams_for(int rows) {
-  return std::clamp((kSumRegisters == 12 ? 8 : kSumRegisters) / (2 * rows), 1, 4);
+// Several streams of addresses draw more from memory than one.
+constexpr int kStreams = 4;
+
+// Panels read side by side, each as a stream. They also give a short tile enough independent sums.
+// Sixteen registers leave room for the operands of only eight.
+constexpr int panels_for(int rows) {
+  return std::clamp((kSumRegisters == 12 ? 8 : kSumRegisters) / (2 * rows), 1, kStreams);
 }
+
+// Weights that will be wanted soon. A tile fetches a stream for each of its panels, or kStreams if
+// it has only one, and does so a line at a time, since a burst would hold up its loads.
+struct Lookahead {
+  const char* start;
+  size_t stride;  // from one stream to the next
+  size_t step;    // along each stream, for each run
+
+  // Called for every line that the tile reads. `skipped` lines, a multiple of kStreams, come first.
+  template <int Panels>
+  [[gnu::always_inline]] void fetch(int run, int panel, int line, size_t skipped = 0) const {
+    constexpr int kEach = Panels == 1 ? kStreams : 1;
+    prefetch_far(start + run * step + (panel + line % kEach) * stride +
+                 (skipped / kEach + line / kEach) * kCacheLine);
+  }
+};
 
 template <class Run>
 struct Tile {
   const typename Run::Inputs* x;  // [runs, rows]
   const Run* weights;             // [panels, runs]
   int runs;
-  int panels = 1;
   size_t panel_stride = 0;  // in runs
   float* sums;              // [panels, rows, kPanelWidth]
   bool resume = false;      // start from `sums` instead of zero
-  const char* ahead;        // weights that will be wanted soon
-  size_t ahead_step;        // how far it moves with each run, in bytes
+  Lookahead ahead;
+
+  const Run& run_of(int panel, int run) const { return weights[panel * panel_stride + run]; }
 };
 
 }  // namespace LOCKSTEP_ISA

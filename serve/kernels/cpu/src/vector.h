@@ -109,10 +109,13 @@ V in_order(V sum) {
   return sum;
 }
 
-// dot_shorts and dot_bytes multiply element by element and add neighbours: 16-bit elements into 32
-// bits, and bytes (below 128 in `a`, signed in `b`) into 16 bits.
+// add_dot_shorts and add_dot_bytes multiply element by element, and add each product to the sum
+// that lies over it. Bytes are unsigned in `a` and signed in `b`. Without VNNI their sums have 16
+// bits, and `a` must be below 128.
 
 #if defined(__AVX512F__)
+
+using ByteSums = Ints;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
@@ -124,14 +127,16 @@ inline Ints load_ints(const int8_t* from) {
 inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
-inline Ints dot_shorts(Shorts a, Shorts b) {
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
-inline Shorts dot_bytes(Shorts a, Shorts b) {
-  return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 
 #elif defined(__AVX2__)
+
+using ByteSums = Shorts;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
@@ -142,14 +147,16 @@ inline Ints load_ints(const int8_t* from) {
 inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }
-inline Ints dot_shorts(Shorts a, Shorts b) {
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
-inline Shorts dot_bytes(Shorts a, Shorts b) {
-  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
+  return sums + Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }
 
 #else
+
+using ByteSums = Shorts;
 
 inline bool any_greater(Vec a, Vec b) {
   Ints greater = a > b;
@@ -163,12 +170,12 @@ inline Shorts load_shorts(const int8_t* from) {
   return __builtin_convertvector(load_as<Bytes>(from), Shorts);
 }
 
-inline Ints dot_shorts(Shorts a, Shorts b) {
-  return (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
+  return sums + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
-inline Shorts dot_bytes(Shorts a, Shorts b) {
-  return (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
+  return sums + ((a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
 }
 
 #if defined(__aarch64__)

@@ -1,0 +1,55 @@
+// 16-bit weights and activations as 16-bit integers, which x86 multiplies twice as fast as floats.
+//
+// Each side is scaled by its length over a run rather than by its largest element. By the
+// Cauchy-Schwarz inequality a run's dot product then fits 32 bits, and typical elements keep about
+// 13 significant bits, where float16 has 11.
+#pragma once
+
+#include "tile.h"
+
+namespace LOCKSTEP_ISA {
+
+// Rounding adds less than 3 to a length, and the product of the two stays below 2^31.
+constexpr float kInputLength = 32760, kWeightLength = 65520;
+
+inline float squared_length(const float* run) {
+  Vec squares{};
+  for (int k = 0; k < kRun; k += kLanes) squares = fma(load(run + k), load(run + k), squares);
+  return sum_lanes(squares);
+}
+
+// Returns the scale of the codes. If any of the run is not finite, neither is the scale.
+inline float fix_inputs(const float* run, int16_t* codes) {
+  const float length = std::sqrt(squared_length(run));
+  round_scaled(run, kRun, kInputLength / std::max(length, 1e-15f), codes);
+  return std::max(length, 1e-15f) * (1 / kInputLength);
+}
+
+// One scale serves a whole output, so that it takes no bandwidth. It is a power of two, so only
+// weights far smaller than their neighbours lose a bit of bfloat16's eight.
+template <class T>
+float fix_weights(const T* weights, int count, int16_t* codes) {
+  float run[kRun], longest = 1e-30f, peak = 0;
+  auto widen_run = [&](int start) {
+    const int some = std::min(kRun, count - start);
+    for (int k = 0; k < some; k++) run[k] = widen(weights[start + k]);
+    std::fill(run + some, run + kRun, 0.0f);
+    return some;
+  };
+  for (int start = 0; start < count; start += kRun) {
+    widen_run(start);
+    peak = greatest_magnitude(run, kRun, peak);
+    longest = std::max(longest, squared_length(run));
+  }
+  const float least = std::max(peak / INT16_MAX, std::sqrt(longest) / kWeightLength);
+  if (!std::isfinite(least)) {
+    std::fill_n(codes, count, 0);
+    return least;
+  }
+  const float scale = std::ldexp(2.0f, std::ilogb(least));
+  for (int start = 0; start < count; start += kRun)
+    round_scaled(run, widen_run(start), 1 / scale, codes + start);
+  return scale;
+}
+
+}  // namespace LOCKSTEP_ISA

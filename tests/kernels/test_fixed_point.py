@@ -1,0 +1,97 @@
+"""16-bit weights multiplied as integers, against float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from serve import LLM, SamplingParams
+from serve.kernels.cpu import CpuKernels, instruction_sets
+from tests.checkpoints import answer, random_prompt, save_model
+
+HALF_TYPES = [torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=[name for name in instruction_sets() if name != "portable"])
+def build(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(build):
+    torch.manual_seed(0)
+    return CpuKernels(2, build, exact=False)
+
+
+def product(kernels, x, weight):
+    return kernels.linear(x, kernels.pack_linear(weight, None))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("spread", [0, 1])  # of the logarithms of the inputs' sizes
+def test_is_closer_than_rounding_activations_to_float16(kernels, dtype, spread):
+    weight = (torch.randn(200, 1000) * torch.logspace(-3, 2, 200)[:, None]).to(dtype)
+    x = torch.randn(40, 1000) * (spread * torch.randn(1000)).exp()
+    x *= torch.logspace(-4, 3, 40)[:, None] / x.abs().max()
+    expected = x.double() @ weight.double().T
+    sizes = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
+
+    def error(got):
+        return ((got - expected) / sizes).square().mean().sqrt()
+
+    rounded = (x / x.abs().amax(1, True)).half().double() * x.abs().amax(1, True)
+    assert 1e-7 < error(product(kernels, x, weight)) < error(rounded @ weight.double().T) / 2
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 5), (67, 72), (331, 107), (300, 4133)])
+def test_gated_with_a_bias_is_right_and_the_same_for_any_number_of_rows(kernels, outputs, inputs):
+    weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).bfloat16()
+    x, bias = torch.randn(281, inputs), torch.randn(len(weight))
+    gate, up = functional.linear(x.double(), weight.double(), bias.double()).chunk(2, dim=1)
+    packed = kernels.pack_linear(weight, bias, gated=True)
+    whole = kernels.linear(x, packed)
+    torch.testing.assert_close(whole.double(), functional.silu(gate) * up, atol=1e-3, rtol=1e-3)
+    for rows in [*range(1, 15), 25, 50]:
+        assert torch.equal(kernels.linear(x[3 : 3 + rows], packed), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 16, 32])
+def test_parallel_vectors_of_any_length_do_not_overflow(kernels, count):
+    sizes = torch.arange(0x3800, 0x4000).short().view(torch.float16)  # all from 0.5 to 2
+    direction = (torch.arange(32) < count) * torch.tensor([1.0, -1]).repeat(16)
+    got = product(kernels, torch.stack([direction, -direction]), sizes[:, None] * direction.half())
+    expected = torch.stack([sizes, -sizes]).float() * count
+    torch.testing.assert_close(got, expected, atol=0, rtol=2e-4)
+
+
+def test_all_but_the_smallest_bfloat16_weights_keep_every_bit(kernels):
+    table = (torch.randn(99, 570) * 0.02).bfloat16()
+    rows = kernels.embed(torch.arange(99).int(), kernels.pack_linear(table, None), 0, 1.0)
+    assert torch.equal(rows[table.abs() > 1e-3], table[table.abs() > 1e-3].float())
+    assert (rows - table).abs().max() < 4e-6
+
+
+def test_zeros_stay_and_what_is_not_finite_is_not_hidden(kernels):
+    x, weight = torch.randn(4, 70), torch.randn(5, 70).bfloat16()
+    for rows in x, weight:
+        rows[0], rows[1, 3], rows[2, 69] = 0, torch.nan, torch.inf
+    got, expected = product(kernels, x, weight), x @ weight.float().T
+    assert torch.equal(got.isfinite(), expected.isfinite())
+    assert torch.equal(got == 0, expected == 0)
+
+
+def test_a_model_answers_alike_in_any_batch_and_as_with_floats(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CPU_ISA", build)
+    folder = save_model(tmp_path, "mixtral", torch.bfloat16)
+    prompts = [random_prompt(90 - 9 * seed, seed) for seed in range(9)]
+
+    def first(prompts, **options):
+        params = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, logprobs=2)
+        return LLM(folder, **options).generate(prompts, params, use_tqdm=False)[0]
+
+    alone, floats = first(prompts[:1]), first(prompts[:1], dtype="float32")
+    assert answer(first(prompts, max_num_batched_tokens=29)) == answer(alone) != answer(floats)
+    assert alone.outputs[0].cumulative_logprob == pytest.approx(
+        floats.outputs[0].cumulative_logprob, abs=0.01
+    )
+    exact = {"kv_cache_dtype": "float32"}
+    assert answer(first(prompts, **exact)) == answer(first(prompts, dtype="float32", **exact))
