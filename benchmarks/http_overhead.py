@@ -10,32 +10,16 @@ import re
 import selectors
 import socket
 import statistics
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+
+from servers import running_server
+from turns import MODEL
 
 from serve import LLM, SamplingParams
 
 Prompts = list[list[int]]
-
-
-@contextmanager
-def server(model: str) -> Iterator[int]:
-    """Yields its port."""
-    command = [sys.executable, "-m", "serve", "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            log = ""
-            while not (address := re.search(r":(\d+)/v1", log)):
-                line = process.stderr.readline()
-                log += line or sys.exit(f"The server did not start.\n{log}")
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield int(address[1])
-        finally:
-            process.terminate()
 
 
 def through_python(llm: LLM, prompts: Prompts, fields: dict) -> int:
@@ -74,15 +58,15 @@ def completion_tokens(reply: bytearray) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=MODEL)
     for name, default in (("streams", 32), ("input-len", 128), ("output-len", 128), ("rounds", 5)):
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     arguments = parser.parse_args()
 
     fields = {"max_tokens": arguments.output_len, "temperature": 0, "ignore_eos": True}
     ids, ratios = random.Random(0), []
-    with server(arguments.model) as port, LLM(arguments.model) as llm:
-        ways = [("python", through_python, llm), ("http", through_http, port)]
+    with running_server(arguments.model) as server, LLM(arguments.model) as llm:
+        ways = [("python", through_python, llm), ("http", through_http, server.port)]
         for round_ in range(arguments.rounds + 1):  # the first warms both up
             # New prompts each round, or the prefix cache would answer them.
             prompts = [

@@ -9,19 +9,15 @@ import asyncio
 import gc
 import json
 import random
-import re
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
 import psutil
+from servers import running_server
 from turns import MODEL, random_prompt
 
 RUNNING, CASES = 16, 48
@@ -188,31 +184,17 @@ async def idle_usage(server: psutil.Process) -> Usage:
     return usage(server)
 
 
-@contextmanager
-def running_server(model: str, flags: list[str], log: Path) -> Iterator[tuple[psutil.Process, str]]:
-    command = [sys.executable, "-m", "serve", "serve", model, "--port", "0", *FLAGS.split(), *flags]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            while not (address := re.search(r"at (http://\S+)/v1", log.read_text())):
-                if process.poll() is not None:
-                    sys.exit(f"The server did not start:\n{log.read_text()}")
-                time.sleep(0.2)
-            yield psutil.Process(process.pid), address[1]
-        finally:
-            process.terminate()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=20, help="default: %(default)s")
     parser.add_argument("--kill-every", type=float, default=180, metavar="SECONDS")
     arguments, flags = parser.parse_known_args()
-    log = Path(tempfile.mkdtemp(prefix="lockstep-soak-")) / "server.log"
-    print(f"The server's log is {log}", flush=True)
-    with running_server(arguments.model, flags, log) as (server, url):
-        faults = asyncio.run(soak(server, url, 60 * arguments.minutes, arguments.kill_every))
-    if "Traceback" in log.read_text():
+    with running_server(arguments.model, *FLAGS.split(), *flags) as server:
+        print(f"The server's log is {server.log}", flush=True)
+        seconds = 60 * arguments.minutes
+        faults = asyncio.run(soak(server.process, server.url, seconds, arguments.kill_every))
+    if "Traceback" in server.log.read_text():
         faults.append("the log has a traceback")
     if faults:
         sys.exit("FAILED: " + "; ".join(faults))
