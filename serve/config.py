@@ -41,7 +41,7 @@ class Config:
     quantization: Literal["int8", "int4"] | None = _option(
         None, "store weights in fewer bits, converting them while loading"
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = _option(
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int16", "int8"] = _option(
         "auto", "precision of the KV cache; auto is 16 bits"
     )
     kv_cache_memory_bytes: int | None = _option(

@@ -12,7 +12,7 @@ from tests.checkpoints import answer, load_oracle, random_prompt, save_model
 
 PROMPT = random_prompt(200)
 PARAMS = SamplingParams(seed=1, max_tokens=8, ignore_eos=True, logprobs=2)
-BLOCK_BYTES = 16 * 2 * 2 * 2 * 12 * 2
+BLOCK_BYTES = 16 * 2 * 2 * 2 * (12 * 2 + 4)  # with the scales of int16
 
 
 def generate(llm, prompt=PROMPT, params=PARAMS):
@@ -74,7 +74,7 @@ def test_a_damaged_block_is_computed_again_and_replaced(tiny, tmp_path, expected
 
 
 def test_a_folder_that_fills_up_keeps_the_head_of_a_prefix(tiny, tmp_path, expected):
-    size = {"kv_offloading_size": 5.5 * BLOCK_BYTES / 2**30}
+    size = {"kv_offloading_size": 5.1 * BLOCK_BYTES / 2**30}
     after_restart(tiny, tmp_path, **size)
     assert after_restart(tiny, tmp_path, **size) == (80, expected)
     assert len(list(tmp_path.glob("*/*"))) == 5
@@ -91,7 +91,7 @@ def test_a_folder_that_fills_up_keeps_the_head_of_a_prefix(tiny, tmp_path, expec
 def test_a_failed_write_fails_no_request_then_or_later(tiny, tmp_path, expected, fault, code):
     script = f"""
 import os, pathlib, resource, serve
-llm = serve.LLM({str(tiny)!r}, kv_cache_dir={str(tmp_path)!r}, kv_cache_memory_bytes=50_000)
+llm = serve.LLM({str(tiny)!r}, kv_cache_dir={str(tmp_path)!r}, kv_cache_memory_bytes={16 * BLOCK_BYTES})
 {fault}
 llm.generate([{PROMPT}, {random_prompt(200, 1)}], use_tqdm=False)
 """
@@ -114,7 +114,7 @@ def test_a_windowed_sequence_ten_times_the_pool_matches_a_masked_reference(
     tmp_path, family, config, options
 ):
     folder = save_model(tmp_path, family, **config)
-    pool = {"block_size": 4, "kv_cache_dtype": "float32", "kv_cache_memory_bytes": 5 * BLOCK_BYTES}
+    pool = {"block_size": 4, "kv_cache_dtype": "float32", "kv_cache_memory_bytes": 10 * 1536}
     llm = LLM(folder, **pool, **options)
     params = SamplingParams(seed=0, max_tokens=100, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     result = generate(llm, random_prompt(300), params)

@@ -192,7 +192,7 @@ def test_the_output_ends_where_the_context_does(llm):
 
 
 def test_a_request_larger_than_the_pool_is_refused_and_one_that_just_fits_runs(tiny):
-    llm = LLM(tiny, kv_cache_memory_bytes=4 * 3072)
+    llm = LLM(tiny, kv_cache_dtype="float16", kv_cache_memory_bytes=4 * 3072)
     with pytest.raises(ValueError, match=r"needs 65 tokens.*holds 64"):
         complete(llm, random_prompt(41))
     assert len(complete(llm, random_prompt(40)).token_ids) == 24

@@ -55,7 +55,7 @@ def scored(llm, result, first=0, end=None):
 
 
 def test_after_an_update_no_tier_gives_old_kv_and_output_is_a_fresh_engines(tiny, other, tmp_path):
-    pool = {"kv_cache_memory_bytes": 6 * 3072}
+    pool = {"kv_cache_memory_bytes": 6 * 3584}
     for tier in {"kv_offloading_size": 0.1}, {"kv_cache_dir": tmp_path}:
         llm = LLM(tiny, **pool, **tier)
         old = generate(llm)

@@ -39,7 +39,7 @@ class CacheShape:
     block_size: int
     heads: int
     head_size: int
-    dtype: torch.dtype  # int8 keeps a scale for each key and each value of each head
+    dtype: torch.dtype  # integers come with a scale for each key and each value of each head
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,9 @@ class Worker:
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype
-        chosen = {**FLOAT_TYPES, "int8": torch.int8, "auto": possible[0]}[name]
+        chosen = {**FLOAT_TYPES, "int16": torch.int16, "int8": torch.int8, "auto": possible[0]}[
+            name
+        ]
         if chosen not in possible:
             names = ", ".join(map(_name, possible))
             raise StartupError(

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from serve.kernels.cpu import CpuKernels
 from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm
 from serve.kernels.quantization import GROUP_SIZE, Quantized, quantize
 
@@ -159,6 +160,8 @@ class AttentionCase:
 
         Before each step, `meddle` may change or replace the cache.
         """
+        if self.cache_shape.dtype == torch.int16 and not isinstance(kernels, CpuKernels):
+            pytest.skip("only the C++ kernels have this cache")
         cache = kernels.new_cache(self.cache_shape)
         outputs, start = [[] for _ in self.LENGTHS], 0
         for chunk in chunks:
@@ -215,21 +218,26 @@ class AttentionCase:
         (2, 1, 16, 7, torch.float32, 5, None, 1, 270),
         (3, 1, 64, 16, torch.int8, None, None, 1),
         (2, 2, 22, 7, torch.int8, 40, "head", 1, 4),
+        (9, 3, 64, 16, torch.int16, None, None, 1),
+        (5, 1, 128, 7, torch.int16, 270, "head", 1),
+        (26, 2, 13, 1, torch.int16, 18, None, 0.5, 3),
+        (4, 2, 80, 256, torch.int16, None, None, 0.5),
     ],
     ids=str,
 )
 def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, case):
     case = AttentionCase(*case)
     whole = case.run(kernels, itertools.repeat(1000))
-    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.int8: 5e-2}[case.cache_shape.dtype]
+    tolerance = {4: 2e-5, 2: 5e-3, 1: 5e-2}[case.cache_shape.dtype.itemsize]
     for sequence, out in enumerate(whole):
         close(out, case.expected(sequence), tolerance)
     chunked = case.run(kernels, itertools.cycle([1, 30, 1, 2, 7, 1, 211, 1, 1, 1, 1, 1]))
     assert all(map(torch.equal, chunked, whole))
 
 
-def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(kernels):
-    case = AttentionCase(2, 1, 16, 16, torch.float16, 20, None, 1, sinks=4)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int16], ids=str)
+def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(kernels, dtype):
+    case = AttentionCase(2, 1, 16, 16, dtype, 20, None, 1, sinks=4)
 
     def spoil(cache, start):
         for tensor in kernels.cache_tensors(cache):
@@ -240,7 +248,7 @@ def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(ker
     assert all(map(torch.equal, spoilt, case.run(kernels, itertools.repeat(1000))))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int16, torch.int8], ids=str)
 def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dtype):
     case = AttentionCase(2, 2, 16, 16, dtype, None, None, 1)
 
@@ -256,7 +264,7 @@ def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dt
     assert all(map(torch.equal, case.run(kernels, itertools.cycle([40, 260]), move), whole))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int16, torch.int8], ids=str)
 def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels, dtype):
     case = AttentionCase(2, 1, 16, 16, dtype, None, None, 1)
     clean = case.run(kernels, itertools.repeat(1000))

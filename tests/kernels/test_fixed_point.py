@@ -1,4 +1,4 @@
-"""16-bit weights multiplied as integers, against float64."""
+"""16-bit weights, keys and values multiplied as integers, against float64."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from serve import LLM, SamplingParams
 from serve.kernels.cpu import CpuKernels, instruction_sets
+from serve.kernels.protocol import Batch, CacheShape
 from tests.checkpoints import answer, random_prompt, save_model
 
 HALF_TYPES = [torch.bfloat16, torch.float16]
@@ -84,14 +85,28 @@ def test_a_model_answers_alike_in_any_batch_and_as_with_floats(build, tmp_path, 
     folder = save_model(tmp_path, "mixtral", torch.bfloat16)
     prompts = [random_prompt(90 - 9 * seed, seed) for seed in range(9)]
 
-    def first(prompts, **options):
+    def generate(prompts, **options):
         params = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, logprobs=2)
-        return LLM(folder, **options).generate(prompts, params, use_tqdm=False)[0]
+        return LLM(folder, **options).generate(prompts, params, use_tqdm=False)
 
-    alone, floats = first(prompts[:1]), first(prompts[:1], dtype="float32")
-    assert answer(first(prompts, max_num_batched_tokens=29)) == answer(alone) != answer(floats)
-    assert alone.outputs[0].cumulative_logprob == pytest.approx(
-        floats.outputs[0].cumulative_logprob, abs=0.01
-    )
-    exact = {"kv_cache_dtype": "float32"}
-    assert answer(first(prompts, **exact)) == answer(first(prompts, dtype="float32", **exact))
+    def logprobs(**options):
+        return torch.tensor([r.outputs[0].cumulative_logprob for r in generate(prompts, **options)])
+
+    crowded = generate(prompts, max_num_batched_tokens=29)
+    assert answer(crowded[0]) == answer(generate(prompts[:1])[0])
+    exact = logprobs(kv_cache_dtype="float32")
+    assert torch.equal(exact, logprobs(kv_cache_dtype="float32", dtype="float32"))
+    rounded_cache = logprobs(kv_cache_dtype="float16", dtype="float32")
+    assert 0 < (logprobs() - exact).norm() < 2 * (rounded_cache - exact).norm()
+
+
+@pytest.mark.parametrize("positions", [1, 17, 256, 300])
+def test_even_attention_to_the_greatest_values_does_not_overflow(kernels, positions):
+    cache = kernels.new_cache(CacheShape(2, 256, 1, 32, torch.int16))
+    places = torch.arange(positions).int()
+    starts, table = torch.tensor([0, positions]).int(), torch.tensor([[0, 1]]).int()
+    batch = Batch(places, places, 0 * places, 0 * places, starts, table)
+    qkv = torch.tensor([3.0, -3]).repeat(positions, 48)
+    queries = kernels.rope_and_store(qkv.clone(), None, torch.tensor([[1.0, 0]]), cache, batch)
+    got = kernels.attention(queries, cache, batch, 1.0, None)
+    torch.testing.assert_close(got, qkv[:, :32], atol=0, rtol=3e-4)

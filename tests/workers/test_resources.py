@@ -69,7 +69,10 @@ def test_ranks_divide_the_cores_and_none_spans_two_numa_nodes(tmp_path, monkeypa
 
 def test_the_pool_takes_half_of_the_free_memory(tiny, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 6 * MIB)
-    assert LLM(tiny)._backend.engine.executor.capacity.num_blocks == 3 * MIB // 3072
+    assert (
+        LLM(tiny, kv_cache_dtype="float16")._backend.engine.executor.capacity.num_blocks
+        == 3 * MIB // 3072
+    )
 
 
 def test_untouched_kv_is_not_resident(tiny, llm):

@@ -66,7 +66,8 @@ class CpuKernels:
         return torch.float32
 
     def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
-        return torch.float16, torch.float32, torch.int8
+        halves = (torch.int16, torch.float16) if self._fixed_point else (torch.float16, torch.int16)
+        return *halves, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> LayerCache:
         return self._extension.KVCache(

@@ -25,7 +25,7 @@ struct AttentionCall {
 // cache. They are counted through a token's query heads, and then through the tokens.
 class QuerySet {
  public:
-  static constexpr int kMaxRows = 8 * kTileRows;
+  static constexpr int kMaxRows = 8 * kQueryRows;
   const int rows;
 
   QuerySet(const AttentionCall& call, int first_token, int head, int first_row, int rows)
@@ -46,14 +46,17 @@ class QuerySet {
     return {within(window_of(row)), within(end_of(row))};
   }
 
-  // Scales and transposes the queries into [tiles, head_size, kTileRows].
-  void read_queries(float* to) const {
-    const int size = call_.cache->head_size;
-    const float scale = call_.scale;
+  // `operands` has room for whole tiles of rows that are `width` long.
+  template <class T>
+  void read_queries(QueryTile<T>* tiles, typename Arithmetic<T>::Operand* operands,
+                    int width) const {
     for (int row = 0; row < rows; row++) {
-      const float* query = call_.queries.data + offset_of(row);
-      float* column = to + row / kTileRows * kTileRows * size + row % kTileRows;
-      for (int d = 0; d < size; d++) column[d * kTileRows] = query[d] * scale;
+      QueryTile<T>& tile = tiles[row / kQueryRows];
+      const int r = row % kQueryRows;
+      tile.operands = operands + (row - r) * width;
+      tile.scales[r] =
+          Arithmetic<T>::write_query(call_.queries.data + offset_of(row), call_.cache->head_size,
+                                     call_.scale, tile.operands + r * Arithmetic<T>::kStep);
     }
   }
 
@@ -144,7 +147,7 @@ class Attention {
     const bool scarce = pool_.size() > 1 && sets_.size() < kSetsPerThread * pool_.size();
     size_t shared_rows = 0;
     for (const QuerySet& set : sets_) {
-      if (const int chunks = set.chunks(); scarce && chunks > 1 && set.rows <= 2 * kTileRows)
+      if (const int chunks = set.chunks(); scarce && chunks > 1 && set.rows <= 2 * kQueryRows)
         for (int chunk = 0; chunk < chunks; chunk++, shared_rows += set.rows)
           tasks_.push_back({&set, chunk, 1, shared_rows});
       else
@@ -156,20 +159,21 @@ class Attention {
   template <class T>
   void attend(const KVCache& cache, const Task& task, Partial partials, float* workspace) const {
     const QuerySet& set = *task.set;
-    float* queries = workspace;
+    QueryTile<T> queries[QuerySet::kMaxRows / kQueryRows];
+    set.read_queries(queries, reinterpret_cast<typename Arithmetic<T>::Operand*>(workspace),
+                     partials.width);
     workspace += QuerySet::kMaxRows * partials.width;
-    set.read_queries(queries);
     for (int row = 0; row < set.rows; row++) partials[row].clear();
 
     for (int index = task.first_chunk; index < task.first_chunk + task.chunks; index++) {
       const ChunkAttention<T> chunk(cache, set.chunk(index), chunk_after(set, index), workspace);
-      for (int row = 0; row < set.rows; row += kTileRows) {
-        const int height = std::min(kTileRows, set.rows - row);
-        Interval seen[kTileRows] = {};
+      for (int row = 0; row < set.rows; row += kQueryRows) {
+        const int height = std::min(kQueryRows, set.rows - row);
+        Interval seen[kQueryRows] = {};
         for (int r = 0; r < height; r++) seen[r] = set.seen(row + r, index);
         if (seen[0].from == seen[height - 1].to) continue;
-        with_constant<kTileRows>(height, [&](auto rows) {
-          chunk.template attend<rows>(queries + row * cache.head_size, seen, partials[row]);
+        with_constant<kQueryRows>(height, [&](auto rows) {
+          chunk.template attend<rows>(queries[row / kQueryRows], seen, partials[row]);
         });
       }
     }

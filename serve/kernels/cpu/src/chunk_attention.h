@@ -4,7 +4,7 @@
 // adds an exact zero. So a query's result is the same whichever queries share its tile.
 #pragma once
 
-#include "kv_cache.h"
+#include "attention_arithmetic.h"
 
 namespace LOCKSTEP_ISA {
 
@@ -52,9 +52,14 @@ struct Chunk {
 
 template <class T>
 class ChunkAttention {
+  using Operand = typename Arithmetic<T>::Operand;
+  using Sums = typename Arithmetic<T>::Sums;
+  static constexpr int kStep = Arithmetic<T>::kStep;
+  static constexpr bool kIntegers = std::is_integral_v<T>;
+
  public:
   static size_t workspace_floats(int head_size) {
-    return (kTileRows + 1) * kScoreStride + size_t(kTileRows) * Partial::floats(head_size);
+    return (2 * kQueryRows + 1) * kScoreStride + size_t(kQueryRows) * Partial::floats(head_size);
   }
 
   // `next` is the chunk that this thread is likely to read afterwards.
@@ -63,12 +68,16 @@ class ChunkAttention {
         chunk_(chunk),
         next_(next),
         scores_(workspace),
-        results_{workspace + (kTileRows + 1) * kScoreStride, round_up(cache.head_size, kLanes)} {}
+        value_scales_(workspace + kQueryRows * kScoreStride),
+        weights_(reinterpret_cast<Operand*>(kIntegers ? value_scales_ + kScoreStride + kLanes
+                                                      : scores_)),
+        results_{workspace + (2 * kQueryRows + 1) * kScoreStride,
+                 round_up(cache.head_size, kLanes)} {}
 
-  // `queries` is [head_size, kTileRows], scaled. Row r sees seen[r], whose bounds never fall from
-  // one row to the next, and adds what it finds there to partials[r].
+  // Row r sees seen[r], whose bounds never fall from one row to the next, and adds what it finds
+  // there to partials[r].
   template <int Height>
-  void attend(const float* queries, const Interval* seen, Partial partials) const {
+  void attend(const QueryTile<T>& queries, const Interval* seen, Partial partials) const {
     constexpr int kWidth = 4 * Height <= kSumRegisters ? 4 : 2;  // in vectors
     const Interval all{seen[0].from, seen[Height - 1].to};
     Strip strips[kChunk];
@@ -78,12 +87,12 @@ class ChunkAttention {
     for (; s + kWidth <= count; s += kWidth) score<Height, kWidth>(queries, strips + s);
     for (; s + 2 <= count; s += 2) score<Height, 2>(queries, strips + s);
     if (s < count) score<Height, 1>(queries, strips + s);
-    apply_scales(0, Height, all);
-    for (int r = 0; r < Height; r++) weigh(r, seen[r], all);
-    apply_scales(1, Height, all);
+    if constexpr (kIntegers) collect_value_scales(all);
+    float scales[Height];
+    for (int r = 0; r < Height; r++) scales[r] = weigh(r, seen[r], all);
     for (; d + kWidth * kLanes <= results_.width; d += kWidth * kLanes)
-      gather<Height, kWidth>(d, all);
-    for (; d < results_.width; d += kLanes) gather<Height, 1>(d, all);
+      gather<Height, kWidth>(d, all, scales);
+    for (; d < results_.width; d += kLanes) gather<Height, 1>(d, all, scales);
     for (int r = 0; r < Height; r++) partials[r].absorb(results_[r]);
   }
 
@@ -91,12 +100,13 @@ class ChunkAttention {
   // A vector's worth of one block's keys.
   struct Strip {
     const T *keys, *ahead;
-    int column;  // in the scores
+    const float* scales;  // of integer keys
+    int column;           // in the scores
   };
 
   // A full tile is a prompt's, which finds its chunk in L2 and looks a few blocks ahead. Any other
   // waits on main memory: it fetches the values while it reads the keys, and then the next keys.
-  static constexpr bool in_cache(int height) { return height == kTileRows; }
+  static constexpr bool in_cache(int height) { return height == kQueryRows; }
   static constexpr int kLookahead = kLanes / 4;  // in blocks
 
   template <int Height>
@@ -119,111 +129,136 @@ class ChunkAttention {
       const T* keys = keys_of(chunk_, block);
       const T* ahead =
           in_cache(Height) ? keys_of(chunk_, block + kLookahead) : values_of(chunk_, block);
-      if constexpr (std::is_same_v<T, int8_t>)
-        prefetch_far(cache_.scales(chunk_.head, chunk_.blocks[block]), 2 * kCacheLine);
+      const float* scales = cache_.scales(chunk_.head, chunk_.blocks[block]);
+      if constexpr (kIntegers) prefetch_far(scales, 2 * kCacheLine);
       for (int i = 0; i < block_size_ && block * block_size_ + i < all.to; i += kLanes)
-        strips[count++] = {keys + i, ahead + i, block * block_size_ + i};
+        strips[count++] = {keys + i * kStep, ahead + i * kStep, scales + i,
+                           block * block_size_ + i};
     }
     return count;
   }
 
-  // sums[r][c] += scalar(r) * vector(c), holding whichever side takes fewer registers.
-  template <int Height, int Width, class Scalar, class Vector>
-  [[gnu::always_inline]] static void add_outer_product(Vec (&sums)[Height][Width], Scalar scalar,
+  // sums[r][c] += operands[r * stride] * vector(c), holding whichever side takes fewer registers.
+  template <int Height, int Width, class Vector>
+  [[gnu::always_inline]] static void add_outer_product(Sums (&sums)[Height][Width],
+                                                       const Operand* operands, int stride,
                                                        Vector vector) {
 #pragma GCC unroll 24
     for (int i = 0; i < Height * Width; i++) {
       const int r = Height < Width ? i % Height : i / Width;
       const int c = Height < Width ? i / Height : i % Width;
-      sums[r][c] = fma(splat(scalar(r)), vector(c), sums[r][c]);
+      sums[r][c] = Arithmetic<T>::add(sums[r][c], operands + r * stride, vector(c));
     }
+  }
+
+  static Vec to_floats(Vec sums, float) { return sums; }
+  static Vec to_floats(Ints sums, float scale) {
+    return __builtin_convertvector(sums, Vec) * scale;
   }
 
   // Strips are stored left to right, so each overwrites the lanes that spilled from the last.
   template <int Height, int Width>
-  [[gnu::noinline]] void score(const float* queries, const Strip* strips) const {
-    Vec sums[Height][Width] = {};
-    for (size_t at = 0; at < cache_.half_page; at += block_size_, queries += kTileRows) {
+  [[gnu::noinline]] void score(const QueryTile<T>& queries, const Strip* strips) const {
+    Sums sums[Height][Width] = {};
+    const Operand* operands = queries.operands;
+    const size_t end = size_t(cache_.head_size) * block_size_;
+    for (size_t at = 0; at < end; at += block_size_ * kStep, operands += kQueryRows * kStep) {
 #pragma GCC unroll 4
       for (int c = 0; c < Width; c += kLanes == 16 ? 1 : 2)  // neighbours share a line
         prefetch<Height>(strips[c].ahead + at);
-      add_outer_product(
-          sums, [&](int r) { return queries[r]; },
-          [&](int c) { return load(strips[c].keys + at); });
+      add_outer_product(sums, operands, kStep, [&](int c) { return strips[c].keys + at; });
     }
     float* scores = scores_;
 #pragma GCC unroll 4
     for (int c = 0; c < Width; c++) {
       const int column = strips[c].column;
+      const Vec key_scales = kIntegers ? load(strips[c].scales) : splat(1);
 #pragma GCC unroll 12
-      for (int r = 0; r < Height; r++) store(scores + r * kScoreStride + column, sums[r][c]);
+      for (int r = 0; r < Height; r++)
+        store(scores + r * kScoreStride + column,
+              to_floats(sums[r][c], queries.scales[r]) * key_scales);
     }
   }
 
-  // An int8 cache's scales multiply the scores (side 0, the keys') and the weights (side 1).
-  void apply_scales(int side, int rows, Interval all) const {
-    if constexpr (std::is_same_v<T, int8_t>) {
-      float* scales = scores_ + kTileRows * kScoreStride;
-      for (int block = all.from / block_size_; block * block_size_ < all.to; block++)
-        std::copy_n(cache_.scales(chunk_.head, chunk_.blocks[block]) + side * block_size_,
-                    block_size_, scales + block * block_size_);
-      for (float* row = scores_; row < scores_ + rows * kScoreStride; row += kScoreStride)
-        for (int j = all.from / kLanes * kLanes; j < all.to; j += kLanes)
-          store(row + j, load(row + j) * load(scales + j));
+  void collect_value_scales(Interval all) const {
+    for (int block = all.from / block_size_; block * block_size_ < all.to; block++) {
+      const float* scales = cache_.scales(chunk_.head, chunk_.blocks[block]) + block_size_;
+      for (int i = 0; i < block_size_; i += kLanes)
+        store(value_scales_ + block * block_size_ + i, load(scales + i));
     }
   }
 
-  // Turns one row's scores into weights, which are zero outside what it sees.
-  void weigh(int r, Interval seen, Interval all) const {
+  // Turns one row's scores into weights, which are zero outside what it sees. Returns their scale.
+  float weigh(int r, Interval seen, Interval all) const {
     float* scores = scores_ + r * kScoreStride;
+    const float* value_scales = value_scales_;
     const int begin = all.from / kLanes * kLanes, end = round_up(all.to, kLanes);
     std::fill(scores + begin, scores + seen.from, -kInfinity);
     std::fill(scores + seen.to, scores + end, -kInfinity);
 
-    Vec peaks = splat(std::numeric_limits<float>::lowest()), totals{};
+    Vec peaks = splat(std::numeric_limits<float>::lowest()), totals{}, squares = splat(1e-30f);
 #pragma GCC unroll 4
     for (int j = begin; j < end; j += kLanes) peaks = max(load(scores + j), peaks);
     const float peak = max_lane(peaks);
     for (int j = begin; j < end; j += kLanes) {
-      const Vec weights = exp(load(scores + j) - peak);
-      store(scores + j, weights);
+      Vec weights = exp(load(scores + j) - peak);
       totals += weights;
+      if constexpr (kIntegers) {
+        weights = weights == 0 ? weights : weights * load(value_scales + j);
+        squares = fma(weights, weights, squares);
+      }
+      store(scores + j, weights);
     }
     results_[r].peak() = peak;
     results_[r].total() = sum_lanes(totals);
+    return kIntegers ? round_weights(r, begin, end, std::sqrt(sum_lanes(squares))) : 1;
+  }
+
+  // At this length, a chunk's weights sum to 16 times as much at most.
+  float round_weights(int r, int begin, int end, float length) const {
+    static_assert((16 * kInputLength + kChunk / 2) * kValueLimit < 0x1p31 && kChunk <= 16 * 16);
+    Operand* weights = weights_ + r * kScoreStride;
+    const float* scores = scores_ + r * kScoreStride;
+    const float factor = kInputLength / length;
+    for (int j = begin; j < end; j += kLanes) round_scaled(scores + j, kLanes, factor, weights + j);
+    weights[begin - 1] = weights[end] = 0;  // in blocks of odd size, a pair may reach these
+    return length * (1 / kInputLength);
   }
 
   // Sums the weighted values into the results, from element `d` on.
   template <int Height, int Width>
-  [[gnu::noinline]] void gather(int d, Interval all) const {
-    Vec sums[Height][Width] = {};
+  [[gnu::noinline]] void gather(int d, Interval all, const float* scales) const {
+    Sums sums[Height][Width] = {};
     const int head_size = cache_.head_size;
-    const float* weights = scores_ + all.from;
-    for (int block = all.from / block_size_, position = all.from; position < all.to; block++) {
+    int block = all.from / block_size_, offset = all.from % block_size_ / kStep * kStep;
+    for (; block * block_size_ < all.to; block++, offset = 0) {
       const T* page = values_of(chunk_, block);
-      const T* values = page + (position - block * block_size_) * head_size + d;
+      const T* values = page + offset * head_size + d * kStep;
       const ptrdiff_t lead =
           (in_cache(Height) ? values_of(chunk_, block + kLookahead) : keys_of(next_, block)) - page;
-      const int stop = std::min(all.to, (block + 1) * block_size_);
-      for (; position < stop; position++, values += head_size, weights++) {
+      const Operand* weights = weights_ + block * block_size_ + offset;
+      const Operand* stop = weights_ + std::min(all.to, (block + 1) * block_size_);
+      for (; weights < stop; weights += kStep, values += head_size * kStep) {
 #pragma GCC unroll 4
-        for (size_t i = 0; i < Width * kLanes; i += kCacheLine / sizeof(T))
+        for (size_t i = 0; i < Width * kLanes * kStep; i += kCacheLine / sizeof(T))
           prefetch<Height>(values + lead + i);
-        add_outer_product(
-            sums, [&](int r) { return weights[r * kScoreStride]; },
-            [&](int c) { return load(values + c * kLanes); });
+        add_outer_product(sums, weights, kScoreStride,
+                          [&](int c) { return values + c * kLanes * kStep; });
       }
     }
     const Partial results = results_;
 #pragma GCC unroll 24
     for (int i = 0; i < Height * Width; i++)
-      store(results[i / Width].data + d + i % Width * kLanes, sums[i / Width][i % Width]);
+      store(results[i / Width].data + d + i % Width * kLanes,
+            to_floats(sums[i / Width][i % Width], scales[i / Width]));
   }
 
   const KVCache& cache_;
   const Chunk chunk_, next_;
-  float* const scores_;    // [kTileRows, kScoreStride], and a row for scales
-  const Partial results_;  // [kTileRows], of this chunk alone
+  float* const scores_;        // [kQueryRows, kScoreStride]
+  float* const value_scales_;  // [kScoreStride], of integers
+  Operand* const weights_;     // as the scores, which they replace unless they are integers
+  const Partial results_;      // [kQueryRows], of this chunk alone
   const int block_size_ = cache_.block_size;
 };
 

@@ -81,14 +81,17 @@ void round_scaled(const float* __restrict x, int count, float factor, Code* __re
     codes[i * stride] = Code(std::bit_cast<int32_t>(x[i] * factor + kRounder));
 }
 
-// Rounds `x` to integers that fill the code's range, and returns their scale. If any of `x` is not
-// finite, neither is the scale.
+// The scale at which the greatest of `x` is `limit`. If any of `x` is not finite, neither is it.
+inline float scale_by_peak(const float* x, int count, float limit) {
+  return std::max(greatest_magnitude(x, count), 1e-30f) * (1 / limit);
+}
+
+// Rounds `x` to integers that fill the code's range, and returns their scale.
 template <class Code>
-float round_to_codes(const float* x, int count, Code* codes, int stride = 1) {
-  constexpr float kLimit = std::numeric_limits<Code>::max();
-  const float peak = greatest_magnitude(x, count);
-  round_scaled(x, count, kLimit / std::max(peak, 1e-30f), codes, stride);
-  return peak * (1 / kLimit);
+float round_to_codes(const float* x, int count, Code* codes) {
+  const float scale = scale_by_peak(x, count, std::numeric_limits<Code>::max());
+  round_scaled(x, count, 1 / scale, codes);
+  return scale;
 }
 
 inline float widen(float value) { return value; }

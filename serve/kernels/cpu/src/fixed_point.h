@@ -12,17 +12,37 @@ namespace LOCKSTEP_ISA {
 // Rounding adds less than 3 to a length, and the product of the two stays below 2^31.
 constexpr float kInputLength = 32760, kWeightLength = 65520;
 
-inline float squared_length(const float* run) {
+inline float squared_length(const float* x, int count = kRun) {
   Vec squares{};
-  for (int k = 0; k < kRun; k += kLanes) squares = fma(load(run + k), load(run + k), squares);
+  for (int k = 0; k < count; k += kLanes) {
+    const Vec some = load_some(x + k, count - k);
+    squares = fma(some, some, squares);
+  }
   return sum_lanes(squares);
 }
 
-// Returns the scale of the codes. If any of the run is not finite, neither is the scale.
+// If any of `x` is not finite, neither is its scale.
+inline float scale_by_length(const float* x, int count) {
+  return std::max(std::sqrt(squared_length(x, count)), 1e-15f) * (1 / kInputLength);
+}
+
+// Returns the scale of the codes.
 inline float fix_inputs(const float* run, int16_t* codes) {
-  const float length = std::sqrt(squared_length(run));
-  round_scaled(run, kRun, kInputLength / std::max(length, 1e-15f), codes);
-  return std::max(length, 1e-15f) * (1 / kInputLength);
+  const float scale = scale_by_length(run, kRun);
+  round_scaled(run, kRun, 1 / scale, codes);
+  return scale;
+}
+
+// Rounds a key or a query into pairs of codes that lie `stride` pairs apart.
+template <class Code>
+void round_pairs(const float* x, int count, float scale, Code* codes, int stride) {
+  for (int start = 0; start < count; start += kRun) {
+    Code some[kRun] = {};
+    const int length = std::min(kRun, count - start);
+    round_scaled(x + start, length, 1 / scale, some);
+    for (int k = 0; k < length; k += 2)
+      std::memcpy(codes + (start + k) * stride, some + k, sizeof(Code[2]));
+  }
 }
 
 // One scale serves a whole output, so that it takes no bandwidth. It is a power of two, so only

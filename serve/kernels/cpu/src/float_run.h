@@ -26,8 +26,6 @@ struct FloatRun {
 
   template <int Height, int Panels>
   [[gnu::noinline]] static void multiply(const Tile<FloatRun>& tile) {
-    // Narrower vectors have no instruction slots to spare for prefetching, and need it less.
-    constexpr bool kComputeBound = kLanes == 16 && Height > kTileRows / 2;
     Vec sums[Panels][Height][2];
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)
@@ -42,10 +40,6 @@ struct FloatRun {
         for (int i = 0; i < kSpan * Panels; i++) {
           const int step = i / Panels, p = i % Panels;
           const T* row = tile.run_of(p, run).weights[k + step];
-          if constexpr (kComputeBound) {
-            prefetch_near(x[Height].values + (k + step) * Height);
-            prefetch_near(row + 8 * kPanelWidth);
-          }
           for (int line = kStreams * step / kSpan; line < kStreams * (step + 1) / kSpan; line++)
             tile.ahead.template fetch<Panels>(run, p, line, k / kSpan * kStreams);
           Vec first, second;

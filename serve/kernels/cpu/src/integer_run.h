@@ -11,9 +11,6 @@
 
 namespace LOCKSTEP_ISA {
 
-// A word of packed activations, in every lane.
-inline Shorts splat_word(const void* word) { return Shorts(load_as<int32_t>(word) - Ints{}); }
-
 // One run of one row in 16 bits, and the arithmetic on it.
 template <float (*Round)(const float*, int16_t*)>
 struct ShortInputs {
@@ -161,20 +158,22 @@ struct IntegerRun {
 
   float read(int column, int k) const { return float(codes.read(column, k)) * scales.read(column); }
 
-  // The integer sums take all the registers, so the float sums stay in memory.
   template <int Height, int Panels>
   [[gnu::noinline]] static void multiply(const Tile<IntegerRun> tile) {
-    alignas(Vec) float sums[Panels * Height * kPanelWidth] = {};
-    if (tile.resume) std::memcpy(sums, tile.sums, sizeof sums);
+    Vec sums[Panels * Height * 2];
+#pragma GCC unroll 24
+    for (int i = 0; i < Panels * Height * 2; i++)
+      sums[i] = tile.resume ? load(tile.sums + i * kLanes) : Vec{};
     for (int run = 0; run < tile.runs; run++) add_run<Height, Panels>(tile, run, sums);
-    std::memcpy(tile.sums, sums, sizeof sums);
+#pragma GCC unroll 24
+    for (int i = 0; i < Panels * Height * 2; i++) store(tile.sums + i * kLanes, sums[i]);
   }
 
  private:
   static constexpr int kSteps = kRun / Inputs::kStep;
 
   template <int Height, int Panels>
-  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, float* sums) {
+  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, Vec* sums) {
     constexpr int kLines = ceil_div(sizeof(IntegerRun), kCacheLine);
     const Inputs* x = tile.x + run * Height;
     typename Inputs::Sums dots[Panels * Height][2];
@@ -200,7 +199,7 @@ struct IntegerRun {
       const int p = i / 2 / Height, r = i / 2 % Height;
       const Vec dot = __builtin_convertvector(Inputs::total(dots[i / 2][i % 2]), Vec);
       const Vec scale = tile.run_of(p, run).scales.vector(i % 2) * x[r].scale;
-      store(sums + i * kLanes, fma(dot, scale, load(sums + i * kLanes)));
+      sums[i] = fma(dot, scale, sums[i]);
     }
   }
 };

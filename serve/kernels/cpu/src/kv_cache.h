@@ -8,18 +8,22 @@
 
 namespace LOCKSTEP_ISA {
 
+// The greatest code of a 16-bit value. It leaves room to sum a chunk of weighted values in 32 bits.
+constexpr float kValueLimit = 4095;
+
 // A head's page of a block is its keys as [head_size, block_size] and then its values as
-// [block_size, head_size], so both of attention's products load whole vectors. In int8 the keys'
-// scales and the values' scales follow. Pages are ordered [head, block], which makes a sequence
-// that has consecutive blocks one stream.
+// [block_size, head_size], so both of attention's products load whole vectors. Integers are
+// multiplied in pairs, so their rows are interleaved two by two, and the keys' scales and the
+// values' scales follow. Pages are ordered [head, block], which makes a sequence that has
+// consecutive blocks one stream.
 class KVCache {
  public:
   const Format format;
   const int blocks, block_size, heads, head_size;
-  const size_t half_page = size_t(block_size) * head_size;  // in elements
-  const size_t page_bytes = format == Format::kInt8
-                                ? scales_offset() + 2 * block_size * sizeof(float)
-                                : 2 * half_page * (format == Format::kFloat16 ? 2 : 4);
+  const bool integers = format == Format::kInt16 || format == Format::kInt8;
+  const size_t half_page =  // in elements
+      size_t(round_up(block_size, 1 + integers)) * round_up(head_size, 1 + integers);
+  const size_t page_bytes = scales_offset() + integers * 2 * block_size * sizeof(float);
 
   KVCache(Format format, int blocks, int block_size, int heads, int head_size)
       : format(format),
@@ -53,6 +57,7 @@ class KVCache {
   template <class Body>
   void with_element(Body&& body) const {
     if (format == Format::kInt8) return body(int8_t{});
+    if (format == Format::kInt16) return body(int16_t{});
     format == Format::kFloat16 ? body(Half{}) : body(float{});
   }
 
@@ -61,25 +66,38 @@ class KVCache {
   void write(int block, int offset, const float* key, float* value) const {
     for (int i = 0; i < heads * head_size; i++) value[i] = std::isfinite(value[i]) ? value[i] : 0;
     with_element([&]<class T>(T) {
-      for (int head = 0; head < heads; head++, key += head_size, value += head_size) {
-        T* key_column = keys<T>(head, block) + offset;
-        T* value_row = values<T>(head, block) + offset * head_size;
-        if constexpr (std::is_same_v<T, int8_t>) {
-          float* scale = scales(head, block) + offset;
-          scale[0] = round_to_codes(key, head_size, key_column, block_size);
-          scale[block_size] = round_to_codes(value, head_size, value_row);
-        } else {
-          for (int d = 0; d < head_size; d++) {
-            narrow(key[d], key_column[d * block_size]);
-            narrow(value[d], value_row[d]);
-          }
-        }
-      }
+      for (int head = 0; head < heads; head++, key += head_size, value += head_size)
+        write_head<T>(head, block, offset, key, value);
     });
   }
 
  private:
-  size_t scales_offset() const { return round_up(2 * half_page, sizeof(float)); }
+  size_t scales_offset() const {
+    return 2 * half_page * (format == Format::kInt8 ? 1 : format == Format::kFloat32 ? 4 : 2);
+  }
+
+  template <class T>
+  void write_head(int head, int block, int offset, const float* key, const float* value) const {
+    T *key_column = keys<T>(head, block) + offset,
+      *value_row = values<T>(head, block) + offset * head_size;
+    for (int d = 0; d < head_size; d++) {
+      narrow(key[d], key_column[d * block_size]);
+      narrow(value[d], value_row[d]);
+    }
+  }
+
+  template <std::integral T>
+  void write_head(int head, int block, int offset, const float* key, const float* value) const {
+    constexpr bool kBytes = sizeof(T) == 1;
+    const float key_scale =
+        kBytes ? scale_by_peak(key, head_size, INT8_MAX) : scale_by_length(key, head_size);
+    const float value_scale = scale_by_peak(value, head_size, kBytes ? INT8_MAX : kValueLimit);
+    scales(head, block)[offset] = key_scale;
+    scales(head, block)[block_size + offset] = value_scale;
+    round_pairs(key, head_size, key_scale, keys<T>(head, block) + 2 * offset, block_size);
+    T* value_row = values<T>(head, block) + offset / 2 * 2 * head_size + offset % 2;
+    round_scaled(value, head_size, 1 / value_scale, value_row, 2);
+  }
 
   Memory memory_;
 };

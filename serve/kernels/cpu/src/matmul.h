@@ -63,8 +63,6 @@ class Multiplier {
   static constexpr int kMinBandRows = 48, kMaxBandRows = 256;
   static constexpr int kSlab = 64;  // runs taken at a time, so that wide rows still fit the cache
   static constexpr int kSlabPanels = 8;  // panels that share one trip through a slab
-  // Bytes between a stream's prefetch and its load. On Zen 3, further ahead is a fifth slower.
-  static constexpr int kLead = kLanes == 16 ? 2048 : 384;
   static constexpr size_t kThreadSums = kMaxBandRows * kSlabPanels * kPanelWidth;
 
   struct Totals {
@@ -73,6 +71,9 @@ class Multiplier {
   };
 
   static const char* bytes_of(const void* address) { return static_cast<const char*>(address); }
+
+  // Bytes between a stream's prefetch and its load, as tuned on Zen 4 and Zen 3.
+  static constexpr int lead(int rows) { return kLanes < 16 ? 384 : rows == 1 ? 1024 : 2048; }
 
   static int level2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -161,8 +162,9 @@ class Multiplier {
         .runs = matrix.runs,
         .panel_stride = panel_stride,
         .sums = sums,
-        .ahead = {bytes_of(matrix.panel<Run>(first)) + kLead,
+        .ahead = {bytes_of(matrix.panel<Run>(first)) + lead(band.rows),
                   count > 1 ? panel_stride * sizeof(Run) : sizeof(Run) / kStreams, sizeof(Run)}};
+    for (int p = 0; p < count; p++) matrix.prefetch_columns(first + p * stride);
     with_constant<kTileRows>(band.rows, [&](auto rows) {
       with_constant<panels_for(rows)>(
           count, [&](auto panels) { Run::template multiply<rows, panels>(tile); });
@@ -193,6 +195,7 @@ class Multiplier {
     const Matrix& matrix = band.matrix();
     const int length = std::min(kSlab, matrix.runs - start), tiles = band.tiles();
     const size_t step = ceil_div(sizeof(Run), tiles * kStreams);
+    matrix.prefetch_columns(panel);
     for (int t = 0, row = 0, height; t < tiles; t++, row += height) {
       height = band.tile_start(t + 1) - row;
       const Tile<Run> tile{

@@ -70,6 +70,11 @@ class Matrix {
     return bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanelWidth];
   }
 
+  void prefetch_columns(int panel) const {
+    for (const float* some : {gains(panel), bias(panel)})
+      if (some) prefetch_far(some, sizeof(float[kPanelWidth]) + kCacheLine);
+  }
+
   // One row of the source, which lets a tied embedding share the output head's memory.
   void read_row(int row, float scale, float* out) const {
     if (!gains_.empty()) scale *= gains_[row];

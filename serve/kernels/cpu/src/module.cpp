@@ -41,6 +41,7 @@ std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, Format format,
   const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
   require(raw.count && raw.width && raw.width % size == 0 && !(gated && raw.count % 2),
           "the weight has the wrong shape");
+  require(format != Format::kInt16, "weights do not come as int16");
   require(scales.has_value() == (size == 1), "integer weights, and no others, need scales");
   require(!fixed_point || size == 2, "only 16-bit weights go into fixed point");
   if (format == Format::kInt4) {
@@ -74,8 +75,8 @@ void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
 
 void make_cache(KVCache* self, Format format, int blocks, int block_size, int heads,
                 int head_size) {
-  require(format == Format::kFloat16 || format == Format::kFloat32 || format == Format::kInt8,
-          "the cache holds float16, float32 or int8");
+  require(format != Format::kBFloat16 && format != Format::kInt4,
+          "the cache holds float32, float16, int16 or int8");
   require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
           "the cache has an impossible shape");
   new (self) KVCache(format, blocks, block_size, heads, head_size);
@@ -300,6 +301,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
       .value("bfloat16", Format::kBFloat16)
+      .value("int16", Format::kInt16)
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4);
   nb::class_<Matrix>(m, "Matrix")

@@ -15,7 +15,7 @@ namespace LOCKSTEP_ISA {
 
 constexpr int kRun = 32;  // GROUP_SIZE in quantization.py. Inputs are padded to whole runs.
 constexpr int kPanelWidth = 2 * kLanes;
-constexpr int kTileRows = kSumRegisters / 2;
+constexpr int kTileRows = 6;  // with 32 registers, its integer and its float sums all fit
 
 // Several streams of addresses draw more from memory than one.
 constexpr int kStreams = 4;

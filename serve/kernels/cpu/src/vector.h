@@ -98,13 +98,14 @@ inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-// Keeps the compiler from regrouping a long integer sum, which makes it spill every term.
+// Keeps the compiler from regrouping a long integer sum, which makes it spill every term, and from
+// gathering the prefetches between the terms into one burst.
 template <class V>
 V in_order(V sum) {
 #if defined(__x86_64__)
-  asm("" : "+v"(sum));
+  asm volatile("" : "+v"(sum));
 #elif defined(__aarch64__)
-  asm("" : "+w"(sum));
+  asm volatile("" : "+w"(sum));
 #endif
   return sum;
 }
@@ -148,7 +149,7 @@ inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }
 inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
   return sums + Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
@@ -171,7 +172,8 @@ inline Shorts load_shorts(const int8_t* from) {
 }
 
 inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  return sums + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+  const Ints even = (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
+  return Ints(Bits(sums) + Bits(even) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
 }
 
 inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
@@ -197,6 +199,10 @@ inline Vec load(const Half* from) {
 #endif
 
 inline Vec load(const int8_t* from) { return __builtin_convertvector(load_ints(from), Vec); }
+inline Shorts load_shorts(const int16_t* from) { return load_as<Shorts>(from); }
+
+// Four bytes of codes, in every lane.
+inline Shorts splat_word(const void* word) { return Shorts(load_as<int32_t>(word) - Ints{}); }
 
 // Folds the lanes into one value, always in the same order.
 template <class Combine>
