@@ -77,7 +77,7 @@ class Forward:
             positions,
             positions + self._slots.rope_offsets[slots],
             slots,
-            np.concatenate([[0], np.cumsum(counts)]),
+            np.concatenate([[0], counts.cumsum()]),
             into=self._indices,
         )
         # Read on the device, where the previous step may not yet have written them.
@@ -90,4 +90,4 @@ class Forward:
 
 
 def _padded(values: Ints, size: int, fill: int) -> Ints:
-    return np.concatenate([values, np.full(size - len(values), fill)])
+    return np.append(values, np.full(size - len(values), fill)) if size > len(values) else values

@@ -8,5 +8,5 @@ Ints = NDArray[np.int64]
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:
     """For each element: which run it is in, and its place there. [2, 1] -> [0, 0, 1], [0, 1, 0]."""
-    runs = np.repeat(np.arange(len(counts)), counts)
-    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+    runs = np.arange(len(counts)).repeat(counts)
+    return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]

@@ -63,21 +63,21 @@ class Runner:
         self._slots.update(step)
         expert_tokens = self._balance()
         slots, starts, counts = np.array([step.slots, step.starts, step.counts])
-        draws = np.ones_like(counts)
+        draws = [1] * len(counts)
         for entry, draft in step.drafts.items():
             draws[entry] += len(draft)
-        hidden = self._forward(slots, starts, counts, decoding=bool((counts == draws).all()))
+        hidden = self._forward(slots, starts, counts, decoding=step.counts == draws)
         if not self._model.decoder.head:
             return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 
-        ends = np.cumsum(counts)
+        ends = counts.cumsum()
         scores = [
             self._sampler.score(
                 hidden[ends[i] - counts[i] : ends[i]], step.slots[i], step.starts[i]
             )
             for i in step.scored
         ]
-        samples = self._sample(step, hidden, slots, ends, starts + counts, draws)
+        samples = self._sample(step, hidden, slots, ends, starts + counts, np.array(draws))
         return lambda: StepResult(*samples(), [wait() for wait in scores], evicted(), expert_tokens)
 
     @torch.inference_mode()

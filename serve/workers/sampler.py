@@ -39,7 +39,7 @@ class Sampler:
         if not len(rows):
             return lambda: ([], {})
         settings = self._slots.settings[slots]
-        asking = np.flatnonzero(settings["logprobs"] != NO_LOGPROBS)
+        asking = (settings["logprobs"] != NO_LOGPROBS).nonzero()[0]
         at_rows, at_slots, positions, at_asking, *draws = upload(
             self._slots.device,
             rows,
@@ -49,10 +49,11 @@ class Sampler:
             *(settings[name] for name in ("temperature", "top_k", "top_p", "min_p")),
             noise_keys(settings["seed"], lengths),
         )
-        logits = self._logits(hidden.index_select(0, at_rows))
+        every_row = len(rows) == len(hidden)
+        logits = self._logits(hidden if every_row else hidden.index_select(0, at_rows))
         unadjusted = logits.index_select(0, at_asking) if len(asking) else logits
         for flag, adjust in (("biased", add_biases), ("penalized", penalize)):
-            if len(some := np.flatnonzero(settings[flag])):
+            if len(some := settings[flag].nonzero()[0]):
                 adjust(logits, self._slots, some, slots[some], lengths[some])
         if masks:
             apply_masks(logits, masks)

@@ -29,16 +29,28 @@ def record_event(device: torch.device) -> Callable[[], None]:
 
 
 def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
-    """Send integer and float arrays in one copy, as int32 and float32.
+    """Copy integer and float arrays to the device, as int32 and float32.
 
     With `into`, arrays of the same sizes land at the same addresses each time.
     """
+    return (_upload_on_host if device.type == "cpu" else upload_in_one_copy)(device, arrays, into)
+
+
+def _upload_on_host(
+    _device: torch.device, arrays: Sequence[NDArray[Any]], into: Tensor | None
+) -> list[Tensor]:
+    """NumPy takes a fraction of PyTorch's time for each call."""
+    if into is None:
+        return [torch.from_numpy(array.astype(_word_type(array), "C")) for array in arrays]
+    return list(map(torch.from_numpy, _pack(arrays, into.numpy())))
+
+
+def upload_in_one_copy(
+    device: torch.device, arrays: Sequence[NDArray[Any]], into: Tensor | None
+) -> list[Tensor]:
     *starts, total = accumulate((packed_size(array.size) for array in arrays), initial=0)
     staging = host_buffer(device, torch.int32, total)
-    words = staging.numpy()
-    for array, start in zip(arrays, starts, strict=True):
-        part = words[start : start + array.size]
-        (part.view(np.float32) if array.dtype.kind == "f" else part)[:] = array.ravel()
+    _pack(arrays, staging.numpy())
     if into is None:
         landed = staging.to(device, non_blocking=True)
     else:
@@ -57,6 +69,20 @@ def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
         return [copy.tolist() for copy in copies]
 
     return wait
+
+
+def _word_type(array: NDArray[Any]) -> type:
+    return np.float32 if array.dtype.kind == "f" else np.int32
+
+
+def _pack(arrays: Sequence[NDArray[Any]], words: NDArray[np.int32]) -> list[NDArray[Any]]:
+    parts = []
+    for array in arrays:
+        part: NDArray[Any] = np.ndarray(array.shape, _word_type(array), words)
+        part[...] = array
+        parts.append(part)
+        words = words[packed_size(array.size) :]
+    return parts
 
 
 def _view(words: Tensor, like: NDArray[Any]) -> Tensor:
