@@ -39,8 +39,11 @@ class Forward:
         sequences, places = spread(counts)
         token_slots, positions, tokens = slots[sequences], starts[sequences] + places, len(places)
         bucket = bisect_left(self.capture_sizes, tokens)
-        if decoding and bucket < len(self.capture_sizes):
-            run = self._replay(self.capture_sizes[bucket], token_slots, positions)
+        on_cpu = self._slots.device.type == "cpu"
+        if bucket < len(self.capture_sizes) and (decoding or on_cpu):
+            # A GPU's captures suit one token a sequence, so there a draft stands as one too.
+            runs = counts if on_cpu else np.ones(tokens, int)
+            run = self._replay(self.capture_sizes[bucket], token_slots, positions, runs)
         else:
             run = self._eager(token_slots, positions, counts)
         pipe = self._decoder.mesh.pipe
@@ -55,17 +58,22 @@ class Forward:
         """Run so many rows of padding, to compile and capture what a real step will need."""
         none = np.zeros(0, int)
         if tokens in self.capture_sizes:
-            return self._replay(tokens, none, none)()
+            return self._replay(tokens, none, none, none)()
         spare = np.full(tokens, self._slots.spare)
         return self._eager(spare, np.zeros(tokens, int), np.ones(tokens, int))()
 
     def forget_captures(self) -> None:
         self._captured.clear()
 
-    def _replay(self, size: int, slots: Ints, positions: Ints) -> Callable[[], Tensor]:
-        """Each token stands as a sequence of its own, so one capture serves drafts too."""
+    def _replay(
+        self, size: int, slots: Ints, positions: Ints, counts: Ints
+    ) -> Callable[[], Tensor]:
+        """Each row of padding is a sequence, and empty sequences make up their number to `size`."""
+        counts = _padded(counts, len(counts) + size - len(slots), 1)
         forward = self._eager(
-            _padded(slots, size, self._slots.spare), _padded(positions, size, 0), np.ones(size, int)
+            _padded(slots, size, self._slots.spare),
+            _padded(positions, size, 0),
+            _padded(counts, size, 0),
         )
         if size not in self._captured:
             self._captured[size] = self._kernels.capture(forward)
