@@ -62,7 +62,7 @@ def test_from_a_warm_prefix_cache(folder, alone):
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_after_preemption_with_steps_in_flight(folder, alone, depth):
-    block_bytes = 16 * 2 * 2 * 2 * 12 * 2
+    block_bytes = 16 * 2 * 2 * 2 * (12 * 2 + 4)  # with the scales of int16
     llm = LLM(folder, kv_cache_memory_bytes=22 * block_bytes)
     llm._backend.engine.executor.depth = depth
     assert answer(run(llm, OTHERS[:3])) == alone

@@ -40,9 +40,13 @@ class Channel:
 
     def send(self, message: object) -> None:
         data = msgspec.msgpack.encode((type(message).__name__, message))
+        self.send_bytes(_LENGTH.pack(len(data)) + data)
+
+    def send_bytes(self, data: bytes | memoryview) -> None:
+        """For `receive_into`, whose caller knows how many to expect."""
         try:
             with self._sending:
-                self._socket.sendall(_LENGTH.pack(len(data)) + data)
+                self._socket.sendall(data)
         except OSError:
             self.interrupt()  # half a message may have gone
             raise EOFError from None
@@ -55,6 +59,9 @@ class Channel:
         data = self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
         name, body = msgspec.msgpack.decode(data, type=tuple[str, msgspec.Raw])
         return msgspec.msgpack.decode(body, type={kind.__name__: kind for kind in kinds}[name])
+
+    def receive_into(self, buffer: memoryview) -> None:
+        buffer.cast("B")[:] = self._read(buffer.nbytes)
 
     def interrupt(self) -> None:
         """End the connection, and wake the threads that are waiting on it."""

@@ -18,6 +18,8 @@ from serve.errors import EngineError, StartupError
 from serve.workers.orders import Footprint, HoldCache, Measure, Order
 from serve.workers.worker import Worker
 
+_ANSWER_SECONDS = 0.005
+
 
 @dataclass(frozen=True, slots=True)
 class _Outcome:
@@ -76,17 +78,23 @@ class Group:
 def follow(worker: Worker, leader: Channel) -> NoReturn:
     """Answers on the side, since the leader may be sending the next step and not yet reading."""
     answers: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
+    answered = threading.Event()
 
     def answer() -> None:
         with worker.on_device():  # or this thread would open a context on the first GPU
             while True:
                 leader.send(answers.get()())
+                answered.set()
 
     threading.Thread(target=answer, daemon=True).start()
     while True:
         message = leader.receive(Step, *get_args(Order))
         if isinstance(message, Step):
-            answers.put(worker.submit(message))
+            answer_step = worker.submit(message)
+            answered.clear()
+            answers.put(answer_step)
+            if not worker.on_gpu:  # the next step would take the core that the answer needs
+                answered.wait(_ANSWER_SECONDS)
         else:
             leader.send(_obey(worker, message))
 

@@ -1,4 +1,4 @@
-"""Builds a rank's mesh on torch.distributed: NCCL between GPUs, and gloo between CPUs."""
+"""Builds a rank's mesh on torch.distributed, with shorter ways where CPUs have them."""
 
 import os
 import socket
@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import msgspec
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from serve.cluster.channel import listen
+from serve.cluster.channel import Address, Channel, Door, dial, listen
 from serve.config import Config
 from serve.kernels.cpu import CpuKernels
 from serve.kernels.protocol import Collectives, Kernels
-from serve.models.mesh import Alone, Mesh
+from serve.models.mesh import Alone, Mesh, Pipe
 
 _FOREVER = timedelta(days=7)  # noticing a hang is the supervisor's job
 
@@ -49,7 +50,10 @@ def join_mesh(
     elif size > 1:
         group, _ = dist.new_subgroups(size, timeout=_FOREVER)
         collectives = _Collectives(group, ordered=config.batch_invariant or backend == "gloo")
-    return Mesh(rank_in_stage, size, stage, stages, collectives, _Pipe(rank, size, stages + 1))
+    pipe: Pipe = _Pipe(rank, size, stages + 1)
+    if isinstance(kernels, CpuKernels):
+        pipe = _SocketPipe(config, rank, host, store)
+    return Mesh(rank_in_stage, size, stage, stages, collectives, pipe)
 
 
 class _Collectives:
@@ -90,6 +94,26 @@ class _Pipe:
         self._sending.append(dist.isend(x.clone(), self._after))
         if len(self._sending) > self._most_in_flight:  # so this one has long arrived
             self._sending.popleft().wait()
+
+
+class _SocketPipe:
+    """gloo sends from a thread of its own, which waits milliseconds for a busy rank's core."""
+
+    def __init__(self, config: Config, rank: int, host: str, store: dist.Store) -> None:
+        before, after = rank - config.tensor_parallel_size, rank + config.tensor_parallel_size
+        if before >= 0:
+            door = Door(host)
+            store.set(f"pipe/{rank}", msgspec.json.encode(door.address).decode())
+            (self._before,) = door.admit(range(before, before + 1))
+        if after < config.ranks_per_replica:
+            address = msgspec.json.decode(store.get(f"pipe/{after}"), type=Address)
+            self._after = Channel(dial(address, rank))
+
+    def receive(self, into: Tensor) -> None:
+        self._before.receive_into(into.numpy().data)
+
+    def send(self, x: Tensor) -> None:
+        self._after.send_bytes(x.numpy().data)
 
 
 def _interface(host: str) -> str:

@@ -15,7 +15,7 @@ class Pipe(Protocol):
     def receive(self, into: Tensor) -> None: ...
 
     def send(self, x: Tensor) -> None:
-        """Does not wait for the next stage. `x` may be overwritten as soon as this returns."""
+        """Waits only if buffers are full. `x` may be overwritten as soon as this returns."""
 
 
 class Alone:

@@ -65,7 +65,7 @@ def test_a_layout_matches_one_process(request, tmp_path, model, options):
 
 
 def test_blocks_of_a_tensor_and_pipeline_layout_come_back_from_disk(dense, tmp_path):
-    pool = {"kv_cache_memory_bytes": 12 * 16 * 2 * 2 * 2 * 8 * 2, "kv_cache_dir": tmp_path}
+    pool = {"kv_cache_memory_bytes": 12 * 16 * 2 * 2 * 2 * (8 * 2 + 4), "kv_cache_dir": tmp_path}
     with LLM(dense, **layout(tp=2, pp=2), **pool) as llm:
         first = answers(llm)
         results = llm.generate(PROMPTS, SAMPLED, use_tqdm=False)
