@@ -89,7 +89,9 @@ class ChunkAttention {
     if (s < count) score<Height, 1>(queries, strips + s);
     if constexpr (kIntegers) collect_value_scales(all);
     float scales[Height];
-    for (int r = 0; r < Height; r++) scales[r] = weigh(r, seen[r], all);
+    for (int r = 0; r < Height; r += kWeighedRows)
+      with_constant<std::min(Height, kWeighedRows)>(
+          Height - r, [&](auto rows) { weigh<rows>(r, seen + r, all, scales + r); });
     for (; d + kWidth * kLanes <= results_.width; d += kWidth * kLanes)
       gather<Height, kWidth>(d, all, scales);
     for (; d < results_.width; d += kLanes) gather<Height, 1>(d, all, scales);
@@ -107,6 +109,8 @@ class ChunkAttention {
   // A full tile is a prompt's, which finds its chunk in L2 and looks a few blocks ahead. Any other
   // waits on main memory: it fetches the values while it reads the keys, and then the next keys.
   static constexpr bool in_cache(int height) { return height == kQueryRows; }
+  static constexpr int kWeighedRows =
+      kSumRegisters == 24 ? 4 : 3;               // together, to overlap their waits
   static constexpr int kLookahead = kLanes / 4;  // in blocks
 
   template <int Height>
@@ -188,41 +192,51 @@ class ChunkAttention {
     }
   }
 
-  // Turns one row's scores into weights, which are zero outside what it sees. Returns their scale.
-  float weigh(int r, Interval seen, Interval all) const {
-    float* scores = scores_ + r * kScoreStride;
+  // Turns some rows' scores into weights, which are zero outside what each sees.
+  template <int Count>
+  [[gnu::noinline]] void weigh(int first, const Interval* seen, Interval all, float* scales) const {
+    const Rows<float> scores{scores_ + first * kScoreStride, Count, kScoreStride};
     const float* value_scales = value_scales_;
     const int begin = all.from / kLanes * kLanes, end = round_up(all.to, kLanes);
-    std::fill(scores + begin, scores + seen.from, -kInfinity);
-    std::fill(scores + seen.to, scores + end, -kInfinity);
-
-    Vec peaks = splat(std::numeric_limits<float>::lowest()), totals{}, squares = splat(1e-30f);
-#pragma GCC unroll 4
-    for (int j = begin; j < end; j += kLanes) peaks = max(load(scores + j), peaks);
-    const float peak = max_lane(peaks);
-    for (int j = begin; j < end; j += kLanes) {
-      Vec weights = exp(load(scores + j) - peak);
-      totals += weights;
-      if constexpr (kIntegers) {
-        weights = weights == 0 ? weights : weights * load(value_scales + j);
-        squares = fma(weights, weights, squares);
-      }
-      store(scores + j, weights);
+    Vec peaks[Count], totals[Count] = {}, squares[Count], weights[Count];
+    for (int r = 0; r < Count; r++) {
+      std::fill(scores[r] + begin, scores[r] + seen[r].from, -kInfinity);
+      std::fill(scores[r] + seen[r].to, scores[r] + end, -kInfinity);
     }
-    results_[r].peak() = peak;
-    results_[r].total() = sum_lanes(totals);
-    return kIntegers ? round_weights(r, begin, end, std::sqrt(sum_lanes(squares))) : 1;
+    unrolled<Count>([&](int r) {
+      peaks[r] = splat(std::numeric_limits<float>::lowest()), squares[r] = splat(1e-30f);
+    });
+    for (int j = begin; j < end; j += kLanes)
+      unrolled<Count>([&](int r) { peaks[r] = max(load(scores[r] + j), peaks[r]); });
+    unrolled<Count>([&](int r) { peaks[r] = splat(max_lane(peaks[r])); });
+
+    for (int j = begin; j < end; j += kLanes) {
+      unrolled<Count>([&](int r) { weights[r] = load(scores[r] + j) - peaks[r]; });
+      exp_each(weights);
+      unrolled<Count>([&](int r) {
+        totals[r] += weights[r];
+        if constexpr (kIntegers) {  // an unseen position's scale may be anything
+          weights[r] = weights[r] == 0 ? weights[r] : weights[r] * load(value_scales + j);
+          squares[r] = fma(weights[r], weights[r], squares[r]);
+        }
+        store(scores[r] + j, weights[r]);
+      });
+    }
+    unrolled<Count>([&](int r) {
+      results_[first + r].peak() = peaks[r][0];
+      results_[first + r].total() = sum_lanes(totals[r]);
+      scales[r] = kIntegers ? std::sqrt(sum_lanes(squares[r])) * (1 / kInputLength) : 1;
+    });
+    if constexpr (kIntegers)
+      for (int r = 0; r < Count; r++) round_weights(first + r, begin, end, scales[r]);
   }
 
-  // At this length, a chunk's weights sum to 16 times as much at most.
-  float round_weights(int r, int begin, int end, float length) const {
+  // Scaled by their length, a chunk's weights sum to 16 times that length at most.
+  void round_weights(int r, int begin, int end, float scale) const {
     static_assert((16 * kInputLength + kChunk / 2) * kValueLimit < 0x1p31 && kChunk <= 16 * 16);
     Operand* weights = weights_ + r * kScoreStride;
-    const float* scores = scores_ + r * kScoreStride;
-    const float factor = kInputLength / length;
-    for (int j = begin; j < end; j += kLanes) round_scaled(scores + j, kLanes, factor, weights + j);
+    round_scaled(scores_ + r * kScoreStride + begin, end - begin, 1 / scale, weights + begin);
     weights[begin - 1] = weights[end] = 0;  // in blocks of odd size, a pair may reach these
-    return length * (1 / kInputLength);
   }
 
   // Sums the weighted values into the results, from element `d` on.

@@ -12,17 +12,37 @@ namespace LOCKSTEP_ISA {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLn2 = 0.693147180559945f;
 
+// Calls `body(i)` for each i below Count, unrolled.
+template <int Count, class Body>
+[[gnu::always_inline]] inline void unrolled(Body body) {
+#pragma GCC unroll 24
+  for (int i = 0; i < Count; i++) body(i);
+}
+
 // Within a few ulps for x up to 88. Exactly 1 at 0, and exactly 0 below -69, which keeps slow
-// denormal numbers out of the sums that follow.
-inline Vec exp(Vec x) {
+// denormal numbers out of the sums that follow. Each step waits for the last, so several vectors
+// take them together.
+template <int Count>
+[[gnu::always_inline]] inline void exp_each(Vec (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
-  Vec rounded = fma(x, splat(1 / kLn2), splat(kRounder));
-  Vec n = rounded - kRounder;
-  Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2
-  Vec series = splat(1.0f / 720);
+  Vec power[Count], r[Count], series[Count];
+  unrolled<Count>([&](int i) {
+    const Vec rounded = fma(x[i], splat(1 / kLn2), splat(kRounder)), n = rounded - kRounder;
+    power[i] = Vec(Bits(rounded) << 23);
+    r[i] =
+        in_order(fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i])));  // x - n ln 2
+    series[i] = splat(1.0f / 720);
+  });
+#pragma GCC unroll 6
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, r, splat(term));
-  return x < -69.0f ? Vec{} : series * Vec(Bits(rounded) << 23);
+    unrolled<Count>([&](int i) { series[i] = in_order(fma(series[i], r[i], splat(term))); });
+  unrolled<Count>([&](int i) { x[i] = x[i] < -69.0f ? Vec{} : series[i] * power[i]; });
+}
+
+inline Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 inline float exp(float x) { return exp(splat(x))[0]; }
@@ -43,7 +63,12 @@ inline Vec log(Vec x) {
              log_ratio((mantissa - 1.0f) / (mantissa + 1.0f)));
 }
 
-inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(min(splat(80.0f), -x))); }
+template <int Count>
+[[gnu::always_inline]] inline void sigmoid_each(Vec (&x)[Count]) {
+  unrolled<Count>([&](int i) { x[i] = min(splat(80.0f), -x[i]); });
+  exp_each(x);
+  unrolled<Count>([&](int i) { x[i] = 1.0f / (1.0f + x[i]); });
+}
 
 // Rounds to the nearest value of the storage type. Half saturates instead of overflowing.
 inline void narrow(float value, float& out) { out = value; }
@@ -73,25 +98,23 @@ inline float greatest_magnitude(const float* x, int count, float so_far = 0) {
   return std::bit_cast<float>(greatest);
 }
 
+// Returns the sum of the codes.
 template <class Code>
-void round_scaled(const float* __restrict x, int count, float factor, Code* __restrict codes,
-                  int stride = 1) {
+[[gnu::always_inline]] inline int round_scaled(const float* __restrict x, int count, float factor,
+                                               Code* __restrict codes, int stride = 1) {
   constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
-  for (int i = 0; i < count; i++)
-    codes[i * stride] = Code(std::bit_cast<int32_t>(x[i] * factor + kRounder));
+  uint32_t sum = 0;
+  for (int i = 0; i < count; i++) {
+    const uint32_t bits = std::bit_cast<uint32_t>(x[i] * factor + kRounder);
+    codes[i * stride] = Code(bits);
+    sum += bits;
+  }
+  return int(sum - count * std::bit_cast<uint32_t>(kRounder));
 }
 
 // The scale at which the greatest of `x` is `limit`. If any of `x` is not finite, neither is it.
 inline float scale_by_peak(const float* x, int count, float limit) {
   return std::max(greatest_magnitude(x, count), 1e-30f) * (1 / limit);
-}
-
-// Rounds `x` to integers that fill the code's range, and returns their scale.
-template <class Code>
-float round_to_codes(const float* x, int count, Code* codes) {
-  const float scale = scale_by_peak(x, count, std::numeric_limits<Code>::max());
-  round_scaled(x, count, 1 / scale, codes);
-  return scale;
 }
 
 inline float widen(float value) { return value; }

@@ -26,13 +26,6 @@ inline float scale_by_length(const float* x, int count) {
   return std::max(std::sqrt(squared_length(x, count)), 1e-15f) * (1 / kInputLength);
 }
 
-// Returns the scale of the codes.
-inline float fix_inputs(const float* run, int16_t* codes) {
-  const float scale = scale_by_length(run, kRun);
-  round_scaled(run, kRun, 1 / scale, codes);
-  return scale;
-}
-
 // Rounds a key or a query into pairs of codes that lie `stride` pairs apart.
 template <class Code>
 void round_pairs(const float* x, int count, float scale, Code* codes, int stride) {

@@ -13,6 +13,7 @@ struct FloatRun {
   struct Inputs {
     float values[kRun];
 
+    void measure(const float*) {}
     void write(const float* x) { std::memcpy(values, x, sizeof values); }
   };
 

@@ -5,14 +5,12 @@
 // Each 32-bit lane holds consecutive inputs of one column, so no sum ever crosses lanes.
 #pragma once
 
-#include <numeric>
-
 #include "fixed_point.h"
 
 namespace LOCKSTEP_ISA {
 
 // One run of one row in 16 bits, and the arithmetic on it.
-template <float (*Round)(const float*, int16_t*)>
+template <bool ByLength>
 struct ShortInputs {
   using Sums = Ints;
   static constexpr int kStep = 2;  // inputs in a lane
@@ -20,7 +18,10 @@ struct ShortInputs {
   int16_t codes[kRun];
   float scale;
 
-  void write(const float* x) { scale = Round(x, codes); }
+  void measure(const float* x) {
+    scale = ByLength ? scale_by_length(x, kRun) : scale_by_peak(x, kRun, INT16_MAX);
+  }
+  void write(const float* x) { round_scaled(x, kRun, 1 / scale, codes); }
   Sums start() const { return Sums{}; }
   static Sums add(Sums sums, Shorts weights, Shorts x) { return add_dot_shorts(sums, weights, x); }
   static Ints total(Sums sums) { return sums; }
@@ -39,9 +40,9 @@ struct ByteInputs {
   float scale;
   Sum starts[kSumsInLane];
 
+  void measure(const float* x) { scale = scale_by_peak(x, kRun, INT8_MAX); }
   void write(const float* x) {
-    scale = round_to_codes(x, kRun, codes);
-    const int sum = std::accumulate(codes, codes + kRun, 0);
+    const int16_t sum = int16_t(round_scaled(x, kRun, 1 / scale, codes));
     std::fill_n(starts, kSumsInLane, Sum(-Offset / kSumsInLane * sum));
   }
   Sums start() const { return Sums(splat_word(starts)); }
@@ -54,7 +55,7 @@ struct ByteInputs {
 // Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
 struct Int16Codes {
   using Code = int16_t;
-  using Inputs = ShortInputs<fix_inputs>;
+  using Inputs = ShortInputs</*ByLength=*/true>;
 
   Code codes[kRun / 2][kPanelWidth][2];
 
@@ -90,10 +91,8 @@ struct Int8Codes {
 // With 8 bits on both sides a pair of products could overflow, and avoiding that costs more
 // instructions than the narrower operands save. So the codes are widened.
 struct Int8Codes {
-  static float round(const float* x, int16_t* codes) { return round_to_codes(x, kRun, codes); }
-
   using Code = int8_t;
-  using Inputs = ShortInputs<round>;
+  using Inputs = ShortInputs</*ByLength=*/false>;
 
   Code codes[kRun / 2][kPanelWidth][2];
 
@@ -159,7 +158,7 @@ struct IntegerRun {
   float read(int column, int k) const { return float(codes.read(column, k)) * scales.read(column); }
 
   template <int Height, int Panels>
-  [[gnu::noinline]] static void multiply(const Tile<IntegerRun> tile) {
+  [[gnu::noinline]] static void multiply(const Tile<IntegerRun>& tile) {
     Vec sums[Panels * Height * 2];
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)

@@ -137,10 +137,13 @@ class Multiplier {
       const int row = band.first_row + start + r;
       const float* x = product.x[product.rows ? product.rows[row] : row];
       auto* packed = packed_tile<Run>(band, start) + r;
+      // In one loop, each run would wait for its own scale.
+      for (int run = 0; run < whole; run++) packed[run * height].measure(x + run * kRun);
       for (int run = 0; run < whole; run++, x += kRun, packed += height) packed->write(x);
       if (rest) {
         float padded[kRun] = {};
         std::copy_n(x, rest, padded);
+        packed->measure(padded);
         packed->write(padded);
       }
     }
@@ -168,9 +171,9 @@ class Multiplier {
     with_constant<kTileRows>(band.rows, [&](auto rows) {
       with_constant<panels_for(rows)>(
           count, [&](auto panels) { Run::template multiply<rows, panels>(tile); });
+      for (int p = 0; p < count; p++)
+        finish<rows>(band, first + p * stride, 0, sums + p * rows * kPanelWidth);
     });
-    for (int p = 0; p < count; p++)
-      finish(band, first + p * stride, 0, band.rows, sums + p * band.rows * kPanelWidth);
   }
 
   // Many rows: arithmetic is the limit, and a task takes consecutive panels a slab at a time.
@@ -207,36 +210,39 @@ class Multiplier {
           .ahead = {bytes_of(next) + t * length * step, length * sizeof(Run) / kStreams, step}};
       for (int r = 0; r < height; r++)
         prefetch_far(band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs,
-                     kPanelWidth * sizeof(float));
-      with_constant<kTileRows>(height, [&](auto rows) { Run::template multiply<rows, 1>(tile); });
-      if (start + length == matrix.runs) finish(band, panel, row, height, tile.sums);
+                     matrix.panel_outputs * sizeof(float));
+      with_constant<kTileRows>(height, [&](auto rows) {
+        Run::template multiply<rows, 1>(tile);
+        if (start + length == matrix.runs) finish<rows>(band, panel, row, tile.sums);
+      });
     }
   }
 
   // Applies the gains, the bias and the gate, and writes a tile's sums to their place.
-  static void finish(const Band& band, int panel, int row, int height, const float* sums) {
+  template <int Height>
+  [[gnu::noinline]] static void finish(const Band& band, int panel, int row, const float* sums) {
     const Matrix& matrix = band.matrix();
-    const float *gains = matrix.gains(panel), *bias = matrix.bias(panel);
+    Vec first[Height], second[Height];
+    unrolled<Height>([&](int r) {
+      first[r] = load(sums + r * kPanelWidth);
+      second[r] = load(sums + r * kPanelWidth + kLanes);
+    });
+    if (const float* gains = matrix.gains(panel))
+      unrolled<Height>([&](int r) { first[r] *= load(gains), second[r] *= load(gains + kLanes); });
+    if (const float* bias = matrix.bias(panel))
+      unrolled<Height>([&](int r) { first[r] += load(bias), second[r] += load(bias + kLanes); });
+
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
-    const bool gated = matrix.gated;
-    const int stride = band.product->out.width;
-    float* out = band.product->out[band.first_row + row] + column;
-    for (int r = 0; r < height; r++, sums += kPanelWidth, out += stride) {
-      Vec first = load(sums), second = load(sums + kLanes);
-      if (gains) {
-        first *= load(gains);
-        second *= load(gains + kLanes);
-      }
-      if (bias) {
-        first += load(bias);
-        second += load(bias + kLanes);
-      }
-      if (gated) {
-        store_some(out, first * sigmoid(first) * second, left);
-      } else {
-        store_some(out, first, left);
-        store_some(out + kLanes, second, left - kLanes);
-      }
+    const Rows<float> out = band.product->out.slice(band.first_row + row, Height);
+    if (matrix.gated) {
+      unrolled<Height>([&](int r) { second[r] *= first[r]; });
+      sigmoid_each(first);
+      unrolled<Height>([&](int r) { store_some(out[r] + column, first[r] * second[r], left); });
+    } else {
+      unrolled<Height>([&](int r) {
+        store_some(out[r] + column, first[r], left);
+        store_some(out[r] + column + kLanes, second[r], left - kLanes);
+      });
     }
   }
 

@@ -127,7 +127,9 @@ void add_gated(Runtime& runtime, Output total, Input input, Input gate_logits) {
   const auto x = rows_of(input, out.count, out.width), gate = rows_of(gate_logits, out.count, 1);
   runtime.launch([=, &runtime] {
     runtime.pool.for_rows(out.count, out.width, [&](int t) {
-      add_scaled(out[t], x[t], sigmoid(splat(gate[t][0]))[0], out.width);
+      Vec weight[] = {splat(gate[t][0])};
+      sigmoid_each(weight);
+      add_scaled(out[t], x[t], weight[0][0], out.width);
     });
   });
 }

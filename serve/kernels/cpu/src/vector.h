@@ -80,9 +80,13 @@ inline Vec load_some(const float* from, int count, float rest = 0) {
   return v;
 }
 
+[[gnu::cold, gnu::noinline]] inline void store_few(float* to, Vec v, int count) {
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
 inline void store_some(float* to, Vec v, int count) {
   if (count >= kLanes) return store(to, v);
-  for (int i = 0; i < count; i++) to[i] = v[i];
+  store_few(to, v, count);
 }
 
 constexpr size_t kCacheLine = 64;
