@@ -42,7 +42,8 @@ class Config:
         None, "store weights in fewer bits, converting them while loading"
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int16", "int8"] = _option(
-        "auto", "precision of the KV cache; auto is 16 bits"
+        "auto",
+        "precision of the KV cache; auto is 16 bits; float32 also turns off fixed point on a CPU",
     )
     kv_cache_memory_bytes: int | None = _option(
         None, "size of the KV cache; by default it follows free memory"

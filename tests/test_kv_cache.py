@@ -89,9 +89,10 @@ def test_a_folder_that_fills_up_keeps_the_head_of_a_prefix(tiny, tmp_path, expec
     ids=["no room", "killed in a write"],
 )
 def test_a_failed_write_fails_no_request_then_or_later(tiny, tmp_path, expected, fault, code):
+    pool = 16 * BLOCK_BYTES
     script = f"""
 import os, pathlib, resource, serve
-llm = serve.LLM({str(tiny)!r}, kv_cache_dir={str(tmp_path)!r}, kv_cache_memory_bytes={16 * BLOCK_BYTES})
+llm = serve.LLM({str(tiny)!r}, kv_cache_dir={str(tmp_path)!r}, kv_cache_memory_bytes={pool})
 {fault}
 llm.generate([{PROMPT}, {random_prompt(200, 1)}], use_tqdm=False)
 """

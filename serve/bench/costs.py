@@ -52,7 +52,7 @@ def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
 
 def _attended(batch: Batch, window: int | None, sinks: int) -> tuple[int, int]:
     """How many (query, key) pairs there are, and how many different keys."""
-    starts = batch.query_starts.cpu().numpy()
+    starts = batch.query_starts.unique().cpu().numpy()  # without empty sequences
     seen = batch.positions.cpu().numpy().astype(int) + 1
     if window:
         seen = seen.clip(max=window + sinks)

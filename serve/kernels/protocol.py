@@ -29,7 +29,7 @@ class Batch:
     positions: Tensor  # [tokens]
     rope_rows: Tensor  # [tokens], rows of the RoPE table
     slots: Tensor  # [tokens], rows of block_tables
-    query_starts: Tensor  # [sequences + 1], offsets into token_ids
+    query_starts: Tensor  # [sequences + 1], offsets into token_ids; on a CPU, some may be equal
     block_tables: Tensor  # [slots, max_blocks]
 
 
@@ -180,7 +180,7 @@ class Kernels(Protocol):
         """`linear` with a float32 result."""
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
-        """The row counts, ascending, at which it pays to capture a decode step."""
+        """The row counts, ascending, at which it pays to capture a step."""
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster `forward`, which must call only kernels, on tensors that stay put.

@@ -12,7 +12,7 @@ from serve.engine.steps import Step, StepResult
 class Echo:
     """A worker that evicts what it is given to restore."""
 
-    on_device = nullcontext
+    on_device, on_gpu = nullcontext, False
 
     def submit(self, step):
         return lambda: StepResult([], {}, [], list(step.restores.values()))

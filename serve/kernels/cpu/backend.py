@@ -36,7 +36,7 @@ class CpuKernels:
     def __init__(
         self, threads: int, instruction_set: str | None = None, exact: bool = True
     ) -> None:
-        """Unless `exact`, 16-bit weights are multiplied in fixed point where that is faster."""
+        """Unless `exact`, x86 keeps 16-bit weights, and by default KV, in fixed point."""
         self._extension = load_extension(instruction_set)
         build = self._extension.__name__.rpartition("_")[2]
         self._fixed_point = build != "portable" and not exact

@@ -109,9 +109,9 @@ class ChunkAttention {
   // A full tile is a prompt's, which finds its chunk in L2 and looks a few blocks ahead. Any other
   // waits on main memory: it fetches the values while it reads the keys, and then the next keys.
   static constexpr bool in_cache(int height) { return height == kQueryRows; }
-  static constexpr int kWeighedRows =
-      kSumRegisters == 24 ? 4 : 3;               // together, to overlap their waits
   static constexpr int kLookahead = kLanes / 4;  // in blocks
+  // Rows that take each step of the softmax together, so that their waits overlap.
+  static constexpr int kWeighedRows = kSumRegisters == 24 ? 4 : 3;
 
   template <int Height>
   static void prefetch(const T* address) {

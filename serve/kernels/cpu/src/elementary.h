@@ -12,13 +12,6 @@ namespace LOCKSTEP_ISA {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLn2 = 0.693147180559945f;
 
-// Calls `body(i)` for each i below Count, unrolled.
-template <int Count, class Body>
-[[gnu::always_inline]] inline void unrolled(Body body) {
-#pragma GCC unroll 24
-  for (int i = 0; i < Count; i++) body(i);
-}
-
 // Within a few ulps for x up to 88. Exactly 1 at 0, and exactly 0 below -69, which keeps slow
 // denormal numbers out of the sums that follow. Each step waits for the last, so several vectors
 // take them together.

@@ -1,4 +1,4 @@
-// 16-bit weights and activations as 16-bit integers, which x86 multiplies twice as fast as floats.
+// Floats as 16-bit integers, which most x86 processors multiply twice as fast.
 //
 // Each side is scaled by its length over a run rather than by its largest element. By the
 // Cauchy-Schwarz inequality a run's dot product then fits 32 bits, and typical elements keep about

@@ -59,6 +59,13 @@ void with_constant(int n, Body&& body) {
   body(std::integral_constant<int, Most>{});
 }
 
+// Calls `body(i)` for each i below Count, unrolled.
+template <int Count, class Body>
+[[gnu::always_inline]] inline void unrolled(Body body) {
+#pragma GCC unroll 24
+  for (int i = 0; i < Count; i++) body(i);
+}
+
 inline Vec splat(float value) { return value - Vec{}; }
 
 template <class T>
@@ -102,8 +109,8 @@ inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-// Keeps the compiler from regrouping a long integer sum, which makes it spill every term, and from
-// gathering the prefetches between the terms into one burst.
+// Pins a step to its place. The compiler would otherwise regroup long sums and spill their terms,
+// separate chains that were interleaved, and gather prefetches into bursts.
 template <class V>
 V in_order(V sum) {
 #if defined(__x86_64__)
@@ -118,9 +125,13 @@ V in_order(V sum) {
 // that lies over it. Bytes are unsigned in `a` and signed in `b`. Without VNNI their sums have 16
 // bits, and `a` must be below 128.
 
-#if defined(__AVX512F__)
-
+#if defined(__AVX512VNNI__)
 using ByteSums = Ints;
+#else
+using ByteSums = Shorts;
+#endif
+
+#if defined(__AVX512F__)
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
@@ -132,16 +143,23 @@ inline Ints load_ints(const int8_t* from) {
 inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
+#if defined(__AVX512VNNI__)
 inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
 inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
+#else
+inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
+  return Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))));
+}
+inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
+  return sums + Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+#endif
 
 #elif defined(__AVX2__)
-
-using ByteSums = Shorts;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
@@ -160,8 +178,6 @@ inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
 }
 
 #else
-
-using ByteSums = Shorts;
 
 inline bool any_greater(Vec a, Vec b) {
   Ints greater = a > b;
