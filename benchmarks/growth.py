@@ -57,7 +57,7 @@ def required(spec: ModelSpec, work: Work) -> dict[str, float]:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, rounds=1)
+    arguments = parse_arguments(__doc__, rounds=3)
     model = arguments.model
     spec = describe_model(Config(model)).spec
     for pair in PAIRS:

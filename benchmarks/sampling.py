@@ -23,7 +23,7 @@ def tokens_per_second(llm: LLM, requests: int, tokens: int, way: dict, round_ind
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, rounds=7)
+    arguments = parse_arguments(__doc__, rounds=21)
     with LLM(arguments.model) as llm:
         for title, shape in SHAPES.items():
             contenders = {
