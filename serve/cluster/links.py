@@ -51,7 +51,7 @@ def join_mesh(
         group, _ = dist.new_subgroups(size, timeout=_FOREVER)
         collectives = _Collectives(group, ordered=config.batch_invariant or backend == "gloo")
     pipe: Pipe = _Pipe(rank, size, stages + 1)
-    if isinstance(kernels, CpuKernels):
+    if backend == "gloo" and config.kernels in ("auto", "cpu"):  # on which all machines agree
         pipe = _SocketPipe(config, rank, host, store)
     return Mesh(rank_in_stage, size, stage, stages, collectives, pipe)
 

@@ -23,13 +23,16 @@ Weight: TypeAlias = Tensor | Quantized
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's tokens: a run of consecutive positions from each of some sequences."""
+    """One step's tokens: a run of consecutive positions from each of some sequences.
+
+    A run may be empty only where the back end `captures_prompts`.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rope_rows: Tensor  # [tokens], rows of the RoPE table
     slots: Tensor  # [tokens], rows of block_tables
-    query_starts: Tensor  # [sequences + 1], offsets into token_ids; on a CPU, some may be equal
+    query_starts: Tensor  # [sequences + 1], offsets into token_ids
     block_tables: Tensor  # [slots, max_blocks]
 
 
@@ -102,6 +105,7 @@ class Collectives(Protocol):
 class Kernels(Protocol):
     name: str  # back ends of one name give the same bits
     device: torch.device
+    captures_prompts: bool  # whether one capture serves any division of its rows into sequences
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
         """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""

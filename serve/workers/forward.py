@@ -39,10 +39,9 @@ class Forward:
         sequences, places = spread(counts)
         token_slots, positions, tokens = slots[sequences], starts[sequences] + places, len(places)
         bucket = bisect_left(self.capture_sizes, tokens)
-        on_cpu = self._slots.device.type == "cpu"
-        if bucket < len(self.capture_sizes) and (decoding or on_cpu):
-            # A GPU's captures suit one token a sequence, so there a draft stands as one too.
-            runs = counts if on_cpu else np.ones(tokens, int)
+        any_runs = self._kernels.captures_prompts
+        if bucket < len(self.capture_sizes) and (decoding or any_runs):
+            runs = counts if any_runs else np.ones(tokens, int)  # so each draft is a sequence
             run = self._replay(self.capture_sizes[bucket], token_slots, positions, runs)
         else:
             run = self._eager(token_slots, positions, counts)

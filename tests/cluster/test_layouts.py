@@ -38,9 +38,9 @@ def scores(llm):
         ("dense", layout(dp=2)),
         ("moe", layout(pp=2)),
         ("moe", layout(tp=2, pp=2)),
-        ("moe", layout(tp=2, ep=True, kernels="reference")),
+        ("moe", layout(tp=2, pp=2, ep=True, kernels="reference")),
     ],
-    ids=["tp2", "pp3", "dp2", "pp2", "tp2-pp2", "ep2-gloo"],
+    ids=["tp2", "pp3", "dp2", "pp2", "tp2-pp2", "ep2-pp2-gloo"],
 )
 def test_a_layout_matches_one_process(request, tmp_path, model, options):
     folder = request.getfixturevalue(model)

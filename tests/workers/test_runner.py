@@ -34,6 +34,8 @@ HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "re
 class Bucketed(CpuKernels):
     """Replays what it captured, at a GPU's kind of sizes."""
 
+    captures_prompts = False
+
     def __init__(self):
         super().__init__(1)
         self.captured = 0

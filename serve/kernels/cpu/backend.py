@@ -32,6 +32,7 @@ _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 
 class CpuKernels:
     device = torch.device("cpu")
+    captures_prompts = True
 
     def __init__(
         self, threads: int, instruction_set: str | None = None, exact: bool = True

@@ -57,6 +57,7 @@ class _Cache:
 class ReferenceKernels:
     name = "reference"
     device = torch.device("cpu")
+    captures_prompts = False
 
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)

@@ -36,6 +36,8 @@ class _Linear:
 
 
 class TritonKernels:
+    captures_prompts = False
+
     def __init__(self, device: torch.device, tiling: Tiling, batch_invariant: bool) -> None:
         # Unless this is set, Triton 3.9 warns, and 3.10 stops fusing multiply-adds.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
