@@ -43,7 +43,7 @@ def select_kernels(config: Config, threads: int) -> Kernels:
     if config.kernels == "reference":
         return ReferenceKernels()
     try:
-        # Any other cache rounds activations more coarsely than fixed point does.
+        # Any other cache already rounds activations to 16 bits or fewer.
         return CpuKernels(threads, exact=config.kv_cache_dtype == "float32")
     except MissingExtensionError as error:
         if config.kernels == "cpu":

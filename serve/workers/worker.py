@@ -12,7 +12,6 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
-from serve.models.checkpoint import FLOAT_TYPES
 from serve.models.description import ModelDescription
 from serve.models.loader import Loader
 from serve.models.loading import open_weights, rehearse
@@ -90,9 +89,7 @@ class Worker:
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype
-        chosen = {**FLOAT_TYPES, "int16": torch.int16, "int8": torch.int8, "auto": possible[0]}[
-            name
-        ]
+        chosen = possible[0] if name == "auto" else getattr(torch, name)
         if chosen not in possible:
             names = ", ".join(map(_name, possible))
             raise StartupError(

@@ -50,10 +50,11 @@ struct ByteInputs {
   }
 };
 
-// Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
-struct Int16Codes {
-  using Code = int16_t;
-  using Inputs = ShortInputs</*ByLength=*/true>;
+// Codes that are multiplied as 16-bit integers, two inputs to a lane.
+template <class StoredCode, class RowInputs>
+struct PairedCodes {
+  using Code = StoredCode;
+  using Inputs = RowInputs;
 
   Code codes[kRun / 2][kPanelWidth][2];
 
@@ -61,10 +62,13 @@ struct Int16Codes {
   int read(int column, int k) const { return codes[k / 2][column][k % 2]; }
 
   void load_step(int step, Shorts& first, Shorts& second) const {
-    first = load_as<Shorts>(codes[step][0]);
-    second = load_as<Shorts>(codes[step][kLanes]);
+    first = load_shorts(codes[step][0]);
+    second = load_shorts(codes[step][kLanes]);
   }
 };
+
+// Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
+using Int16Codes = PairedCodes<int16_t, ShortInputs</*ByLength=*/true>>;
 
 #if defined(__AVX512VNNI__)
 
@@ -88,20 +92,7 @@ struct Int8Codes {
 
 // With 8 bits on both sides a pair of products could overflow, and avoiding that costs more
 // instructions than the narrower operands save. So the codes are widened.
-struct Int8Codes {
-  using Code = int8_t;
-  using Inputs = ShortInputs</*ByLength=*/false>;
-
-  Code codes[kRun / 2][kPanelWidth][2];
-
-  void write(int column, int k, Code code) { codes[k / 2][column][k % 2] = code; }
-  int read(int column, int k) const { return codes[k / 2][column][k % 2]; }
-
-  void load_step(int step, Shorts& first, Shorts& second) const {
-    first = load_shorts(codes[step][0]);
-    second = load_shorts(codes[step][kLanes]);
-  }
-};
+using Int8Codes = PairedCodes<int8_t, ShortInputs</*ByLength=*/false>>;
 
 #endif
 

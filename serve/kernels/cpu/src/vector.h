@@ -135,11 +135,8 @@ using ByteSums = Shorts;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-// The unmasked conversions set off a false warning in GCC 12's own header.
+// The unmasked conversion sets off a false warning in GCC 12's own header.
 inline Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from)); }
-inline Ints load_ints(const int8_t* from) {
-  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load_as<__m128i>(from)));
-}
 inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
@@ -164,9 +161,6 @@ inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
 inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
-inline Ints load_ints(const int8_t* from) {
-  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
-}
 inline Shorts load_shorts(const int8_t* from) {
   return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }
@@ -183,8 +177,6 @@ inline bool any_greater(Vec a, Vec b) {
   Ints greater = a > b;
   return greater[0] | greater[1] | greater[2] | greater[3];
 }
-
-inline Ints load_ints(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 
 inline Shorts load_shorts(const int8_t* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
@@ -218,7 +210,6 @@ inline Vec load(const Half* from) {
 
 #endif
 
-inline Vec load(const int8_t* from) { return __builtin_convertvector(load_ints(from), Vec); }
 inline Shorts load_shorts(const int16_t* from) { return load_as<Shorts>(from); }
 
 // Four bytes of codes, in every lane.
