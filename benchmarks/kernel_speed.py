@@ -80,7 +80,7 @@ class Cases:
                     lambda x=x, packed=packed: kernels.linear(x, packed),
                     lambda x=x: _gated(x, w),
                     flops=2 * rows * w.numel(),
-                    moved=w.numel() * bits // 8,
+                    moved=w.numel() * min(bits, kernels.weight_bits(host.dtype)) // 8,
                 )
         head = kernels.pack_linear(host, None)  # the product that batch_invariant also uses
         for rows in (1, sizes.batch):
@@ -90,7 +90,7 @@ class Cases:
                 lambda x=x: kernels.logits(x, head),
                 lambda x=x: functional.linear(x, w).float(),
                 flops=2 * rows * w.numel(),
-                moved=host.nbytes,
+                moved=w.numel() * kernels.weight_bits(host.dtype) // 8,
             )
 
     def attention(self, sequences: int, count: int, context: int) -> Case:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from serve.kernels.protocol import Batch, CacheShape, Weight
+from serve.kernels.protocol import Batch, CacheShape, Kernels, Weight
 from serve.kernels.quantization import Quantized
 
 
@@ -23,11 +23,12 @@ class Matrix:
     bytes: int
 
     @classmethod
-    def of(cls, weight: Weight) -> "Matrix":
+    def of(cls, weight: Weight, kernels: Kernels) -> "Matrix":
         if isinstance(weight, Quantized):
             outputs, inputs = weight.codes.shape
             return cls(outputs, inputs, outputs * inputs * weight.bits // 8 + weight.scales.nbytes)
-        return cls(weight.shape[0], weight.shape[1], weight.nbytes)
+        outputs, inputs = weight.shape
+        return cls(outputs, inputs, outputs * inputs * kernels.weight_bits(weight.dtype) // 8)
 
 
 def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:

@@ -36,14 +36,15 @@ class TimedKernels:
         return partial(self._call, name, member) if callable(member) else member
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
-        return self._describe(self._inner.pack_linear(weight, bias, gated), Matrix.of(weight))
+        packed = self._inner.pack_linear(weight, bias, gated)
+        return self._describe(packed, Matrix.of(weight, self._inner))
 
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         matrices: dict[str, Matrix] = {}
 
         def noting(role: str, weights: Iterable[Weight]) -> Iterator[Weight]:
             for weight in weights:  # lazily, since they need not all fit in memory
-                matrices[role] = Matrix.of(weight)
+                matrices[role] = Matrix.of(weight, self._inner)
                 yield weight
 
         packed = self._inner.pack_experts(noting("gate_up", gate_ups), noting("down", downs))

@@ -113,6 +113,9 @@ class Kernels(Protocol):
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
 
+    def weight_bits(self, weights: torch.dtype) -> int:
+        """The bits that one weight of this type takes once it is packed."""
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Of the tensors that kernels pass on, for a model with such weights."""
 

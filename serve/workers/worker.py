@@ -71,7 +71,7 @@ class Worker:
         weights = open_weights(model, kernels, precision, config.quantization)
         dtype = weights.dtype
         cache_dtype = self._cache_dtype(dtype)
-        bits = weights.bits + 0.5 if weights.bits else 8 * dtype.itemsize
+        bits = weights.bits + 0.5 if weights.bits else kernels.weight_bits(dtype)
         self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
         loader = Loader(model.spec, weights, self._mesh, config.enable_expert_parallel)
         decoder = loader.load(model.max_length)

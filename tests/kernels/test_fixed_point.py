@@ -43,9 +43,12 @@ def test_is_closer_than_rounding_activations_to_float16(kernels, dtype, spread):
     assert 1e-7 < error(product(kernels, x, weight)) < error(rounded @ weight.double().T) / 2
 
 
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 5), (67, 72), (331, 107), (300, 4133)])
-def test_gated_with_a_bias_is_right_and_the_same_for_any_number_of_rows(kernels, outputs, inputs):
-    weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).bfloat16()
+def test_gated_with_a_bias_is_right_and_the_same_for_any_number_of_rows(
+    kernels, dtype, outputs, inputs
+):
+    weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).to(dtype)
     x, bias = torch.randn(281, inputs), torch.randn(len(weight))
     gate, up = functional.linear(x.double(), weight.double(), bias.double()).chunk(2, dim=1)
     packed = kernels.pack_linear(weight, bias, gated=True)
@@ -69,6 +72,29 @@ def test_all_but_the_smallest_bfloat16_weights_keep_every_bit(kernels):
     rows = kernels.embed(torch.arange(99).int(), kernels.pack_linear(table, None), 0, 1.0)
     assert torch.equal(rows[table.abs() > 1e-3], table[table.abs() > 1e-3].float())
     assert (rows - table).abs().max() < 4e-6
+
+
+@pytest.mark.parametrize("rows", [1, 3, 6, 32])
+def test_every_bfloat16_near_the_greatest_is_exact_in_every_place(kernels, rows):
+    sizes = torch.arange(0x3C00, 0x4000).short().view(torch.bfloat16)  # all from 1/128 to 2
+    values = torch.cat([sizes, -sizes])[torch.randperm(2 * len(sizes))]
+    weight = torch.stack([values.roll(place) for place in range(32)], dim=1)
+    packed = kernels.pack_linear(weight, None)
+    kept = kernels.embed(torch.arange(len(weight)).int(), packed, 0, 1.0)
+    exact = weight.abs() >= 1 / 32
+    assert torch.equal(kept[exact], weight[exact].float())
+    assert (kept - weight).abs().max() <= 2**-13
+    got = torch.cat([kernels.linear(some, packed) for some in torch.eye(32).split(rows)])
+    torch.testing.assert_close(got, kept.T, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_lone_weight_of_any_size_is_exact(kernels, sign):
+    weight = torch.zeros(256, 32, dtype=torch.bfloat16)
+    sizes = torch.arange(0x3F00, 0x4000).short().view(torch.bfloat16)  # they get the greatest codes
+    weight[torch.arange(256), torch.arange(256) % 32] = sign * sizes
+    got = product(kernels, torch.eye(32), weight)
+    torch.testing.assert_close(got, weight.float().T, atol=0, rtol=1e-6)
 
 
 def test_zeros_stay_and_what_is_not_finite_is_not_hidden(kernels):

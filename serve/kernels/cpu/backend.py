@@ -63,6 +63,9 @@ class CpuKernels:
             [self.pack_linear(weight, None) for weight in downs],
         )
 
+    def weight_bits(self, weights: torch.dtype) -> int:
+        return 12 if self._fixed_point and weights == torch.bfloat16 else 8 * weights.itemsize
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 

@@ -74,6 +74,9 @@ class ReferenceKernels:
             for gate_up, down in zip(gate_ups, downs, strict=True)
         ]
 
+    def weight_bits(self, weights: torch.dtype) -> int:
+        return 8 * weights.itemsize
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 

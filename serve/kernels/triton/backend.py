@@ -59,6 +59,9 @@ class TritonKernels:
             pack(gate_ups, None, True, self.device), pack(downs, None, False, self.device)
         )
 
+    def weight_bits(self, weights: torch.dtype) -> int:
+        return 8 * weights.itemsize
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         # The interpreter can widen bfloat16, but its arithmetic in it is wrong.
         return torch.float32 if (weights, self.device.type) == (torch.bfloat16, "cpu") else weights

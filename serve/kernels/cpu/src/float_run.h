@@ -9,6 +9,7 @@ namespace LOCKSTEP_ISA {
 template <class T>
 struct FloatRun {
   using Element = T;
+  using Unpacked = FloatRun;
 
   struct Inputs {
     float values[kRun];

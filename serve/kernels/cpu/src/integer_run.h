@@ -25,24 +25,29 @@ template <class Codes, class Scales = GroupScales>
 struct IntegerRun {
   using Element = typename Codes::Code;
   using Inputs = typename Codes::Inputs;
+  using Unpacked = IntegerRun<typename Codes::Unpacked, Scales>;
 
   Codes codes;
   [[no_unique_address]] Scales scales;
 
   void write(int column, const Element* from, int count, Half scale) {
     scales.write(column, scale);
-    for (int k = 0; k < count; k++) codes.write(column, k, from[k]);
+    Element padded[kRun] = {};
+    count == kRun ? std::copy_n(from, kRun, padded) : std::copy_n(from, count, padded);
+    codes.write(column, padded);
   }
 
   float read(int column, int k) const { return float(codes.read(column, k)) * scales.read(column); }
 
-  template <int Height, int Panels>
-  [[gnu::noinline]] static void multiply(const Tile<IntegerRun>& tile) {
+  // If there is a `copy`, the weights are left there unpacked, for the tiles that follow.
+  template <int Height, int Panels, std::same_as<Unpacked>... Copy>
+  [[gnu::noinline]] static void multiply(const Tile<IntegerRun> tile, Copy*... copy) {
     Vec sums[Panels * Height * 2];
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)
       sums[i] = tile.resume ? load(tile.sums + i * kLanes) : Vec{};
-    for (int run = 0; run < tile.runs; run++) add_run<Height, Panels>(tile, run, sums);
+    for (int run = 0; run < tile.runs; run++)
+      add_run<Height, Panels>(tile, run, sums, copy[run]...);
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++) store(tile.sums + i * kLanes, sums[i]);
   }
@@ -51,7 +56,8 @@ struct IntegerRun {
   static constexpr int kSteps = kRun / Inputs::kStep;
 
   template <int Height, int Panels>
-  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, Vec* sums) {
+  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, Vec* sums,
+                                             auto&... copy) {
     constexpr int kLines = ceil_div(sizeof(IntegerRun), kCacheLine);
     const Inputs* x = tile.x + run * Height;
     typename Inputs::Sums dots[Panels * Height][2];
@@ -64,6 +70,7 @@ struct IntegerRun {
         tile.ahead.template fetch<Panels>(run, p, line);
       Shorts first, second;
       tile.run_of(p, run).codes.load_step(step, first, second);
+      (copy.codes.store_step(step, first, second), ...);
 #pragma GCC unroll 12
       for (int r = 0; r < Height; r++) {
         const Shorts inputs = splat_word(x[r].codes + step * Inputs::kStep);
@@ -72,6 +79,7 @@ struct IntegerRun {
         pair[1] = in_order(Inputs::add(pair[1], second, inputs));
       }
     }
+    ((copy.scales = tile.run_of(0, run).scales), ...);
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++) {
       const int p = i / 2 / Height, r = i / 2 % Height;

@@ -40,8 +40,8 @@ class Multiplier {
   // Computes all the products in one sweep over the cores.
   void run(std::span<const Product> products) {
     auto [packed_floats, tiles, tasks] = plan(products);
-    packed_ = workspace_.reserve(packed_floats + pool_.size() * kThreadSums);
-    sums_ = packed_ + packed_floats;
+    packed_ = workspace_.reserve(packed_floats + pool_.size() * sizeof(Scratch) / sizeof(float));
+    auto* scratches = reinterpret_cast<Scratch*>(packed_ + packed_floats);
     pool_.run(tiles, [&](int tile, int) {
       const Band& band = band_at(tile, &Band::first_tile);
       with_run(band.matrix().format,
@@ -49,12 +49,11 @@ class Multiplier {
     });
     pool_.run(tasks, [&](int task, int thread) {
       const Band& band = band_at(task, &Band::first_task);
-      float* sums = sums_ + thread * kThreadSums;
       with_run(band.matrix().format, [&]<class Run>() {
         if (panels_for(band.rows) > 1)
-          stream_panels<Run>(band, task - band.first_task, sums);
+          stream_panels<Run>(band, task - band.first_task, scratches[thread].sums);
         else
-          sweep_panels<Run>(band, task - band.first_task, sums);
+          sweep_panels<Run>(band, task - band.first_task, scratches[thread]);
       });
     });
   }
@@ -63,7 +62,12 @@ class Multiplier {
   static constexpr int kMinBandRows = 48, kMaxBandRows = 256;
   static constexpr int kSlab = 64;  // runs taken at a time, so that wide rows still fit the cache
   static constexpr int kSlabPanels = 8;  // panels that share one trip through a slab
-  static constexpr size_t kThreadSums = kMaxBandRows * kSlabPanels * kPanelWidth;
+
+  // Each thread's own.
+  struct Scratch {
+    float sums[kMaxBandRows * kSlabPanels * kPanelWidth];
+    std::byte slab[kSlab * sizeof(IntegerRun<Int16Codes>)];  // the largest that is unpacked
+  };
 
   struct Totals {
     size_t packed_floats = 0;
@@ -178,7 +182,7 @@ class Multiplier {
 
   // Many rows: arithmetic is the limit, and a task takes consecutive panels a slab at a time.
   template <class Run>
-  void sweep_panels(const Band& band, int task, float* sums) const {
+  void sweep_panels(const Band& band, int task, Scratch& scratch) const {
     const Matrix& matrix = band.matrix();
     const int first = int64_t(matrix.panels) * task / band.tasks;
     const int count = int64_t(matrix.panels) * (task + 1) / band.tasks - first;
@@ -187,23 +191,25 @@ class Multiplier {
         const bool wraps = p + 1 == count && start + kSlab < matrix.runs;
         const Run* next = wraps ? matrix.panel<Run>(first) + start + kSlab
                                 : matrix.panel<Run>(first + p + 1) + (p + 1 < count ? start : 0);
-        sweep_slab(band, first + p, start, next, sums + p * band.rows * kPanelWidth);
+        sweep_slab(band, first + p, start, next, scratch.sums + p * band.rows * kPanelWidth,
+                   reinterpret_cast<typename Run::Unpacked*>(scratch.slab));
       }
     }
   }
 
-  // Every tile passes over one slab of one panel, and prefetches its share of the next.
-  template <class Run>
-  void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums) const {
+  // Every tile passes over one slab of one panel, and prefetches its share of the next. The first
+  // leaves a copy for the others, if that is quicker to read.
+  template <class Run, class Unpacked>
+  void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums,
+                  Unpacked* copy) const {
     const Matrix& matrix = band.matrix();
     const int length = std::min(kSlab, matrix.runs - start), tiles = band.tiles();
     const size_t step = ceil_div(sizeof(Run), tiles * kStreams);
-    matrix.prefetch_columns(panel);
-    for (int t = 0, row = 0, height; t < tiles; t++, row += height) {
-      height = band.tile_start(t + 1) - row;
-      const Tile<Run> tile{
+    auto pass = [&]<class Form>(int t, const Form* weights, auto*... copy) {
+      const int row = band.tile_start(t), height = band.tile_start(t + 1) - row;
+      const Tile<Form> tile{
           .x = packed_tile<Run>(band, row) + start * height,
-          .weights = matrix.panel<Run>(panel) + start,
+          .weights = weights,
           .runs = length,
           .sums = sums + (matrix.runs > kSlab ? row * kPanelWidth : 0),
           .resume = start > 0,
@@ -212,10 +218,20 @@ class Multiplier {
         prefetch_far(band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs,
                      matrix.panel_outputs * sizeof(float));
       with_constant<kTileRows>(height, [&](auto rows) {
-        Run::template multiply<rows, 1>(tile);
+        Form::template multiply<rows, 1>(tile, copy...);
         if (start + length == matrix.runs) finish<rows>(band, panel, row, tile.sums);
       });
+    };
+    matrix.prefetch_columns(panel);
+    const Run* weights = matrix.panel<Run>(panel) + start;
+    if constexpr (!std::is_same_v<Unpacked, Run>) {
+      if (tiles > 1) {
+        pass(0, weights, copy);
+        for (int t = 1; t < tiles; t++) pass(t, copy);
+        return;
+      }
     }
+    for (int t = 0; t < tiles; t++) pass(t, weights);
   }
 
   // Applies the gains, the bias and the gate, and writes a tile's sums to their place.
@@ -250,7 +266,7 @@ class Multiplier {
   const int band_bytes_ = level2_bytes() * 3 / 8;
   Workspace workspace_;
   std::vector<Band> bands_;
-  float *packed_ = nullptr, *sums_ = nullptr;
+  float* packed_ = nullptr;
 };
 
 }  // namespace LOCKSTEP_ISA

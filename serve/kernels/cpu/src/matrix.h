@@ -4,12 +4,13 @@
 #include <vector>
 
 #include "float_run.h"
+#include "int12_codes.h"
 #include "integer_run.h"
 #include "thread_pool.h"
 
 namespace LOCKSTEP_ISA {
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt16, kInt8, kInt4 };
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt16, kInt12, kInt8, kInt4 };
 
 // Calls `body<Run>()` with the format's type of run.
 template <class Body>
@@ -17,6 +18,7 @@ auto with_run(Format format, Body&& body) {
   if (format == Format::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
   if (format == Format::kFloat16) return body.template operator()<FloatRun<Half>>();
   if (format == Format::kInt16) return body.template operator()<IntegerRun<Int16Codes, NoScales>>();
+  if (format == Format::kInt12) return body.template operator()<IntegerRun<Int12Codes, NoScales>>();
   if (format == Format::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
   if (format == Format::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
   return body.template operator()<FloatRun<float>>();
@@ -121,7 +123,7 @@ inline std::shared_ptr<Matrix> pack_fixed_point(Source source, Arena& arena, Thr
     };
     gains[row] = source.format == Format::kFloat16 ? fix(Half{}) : fix(BFloat{});
   });
-  source.format = Format::kInt16;
+  source.format = source.format == Format::kFloat16 ? Format::kInt16 : Format::kInt12;
   source.elements = codes.get();
   source.gains = gains.data();
   return std::make_shared<Matrix>(source, arena, pool);

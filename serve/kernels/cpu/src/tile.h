@@ -6,6 +6,7 @@
 //   Element, write, read      what a column is packed from, and reading it back as floats
 //   Inputs                    one row's activations for one run, in the form that it multiplies
 //   multiply<Height, Panels>  the inner loop
+//   Unpacked                  a type of run that is larger but quicker to load, or this one
 #pragma once
 
 #include "elementary.h"

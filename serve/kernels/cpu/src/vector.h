@@ -216,22 +216,25 @@ inline Shorts load_shorts(const int16_t* from) { return load_as<Shorts>(from); }
 inline Shorts splat_word(const void* word) { return Shorts(load_as<int32_t>(word) - Ints{}); }
 
 // Folds the lanes into one value, always in the same order.
-template <class Combine>
-float reduce(Vec v, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-#pragma GCC unroll 4
-  for (int width = kLanes / 2; width; width /= 2)
-    for (int i = 0; i < width; i++) lanes[i] = combine(lanes[i], lanes[i + width]);
-  return lanes[0];
+template <class V, class Combine>
+float reduce(V v, Combine combine) {
+  if constexpr (sizeof v == 4 * sizeof(float)) {
+    v = combine(v, V{v[2], v[3], v[0], v[1]});
+    return combine(v, V{v[1], v[0], v[3], v[2]})[0];
+  } else {
+    typedef float Part __attribute__((vector_size(sizeof(V) / 2)));
+    Part parts[2];
+    std::memcpy(parts, &v, sizeof v);
+    return reduce(combine(parts[0], parts[1]), combine);
+  }
 }
 
 inline float sum_lanes(Vec v) {
-  return reduce(v, [](float a, float b) { return a + b; });
+  return reduce(v, [](auto a, auto b) { return a + b; });
 }
 
 inline float max_lane(Vec v) {
-  return reduce(v, [](float a, float b) { return a > b ? a : b; });
+  return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 inline Ints lane_numbers() {
