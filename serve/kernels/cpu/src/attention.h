@@ -56,7 +56,7 @@ class QuerySet {
       tile.operands = operands + (row - r) * width;
       tile.scales[r] =
           Arithmetic<T>::write_query(call_.queries.data + offset_of(row), call_.cache->head_size,
-                                     call_.scale, tile.operands + r * Arithmetic<T>::kStep);
+                                     call_.scale / kLn2, tile.operands + r * Arithmetic<T>::kStep);
     }
   }
 
@@ -166,7 +166,7 @@ class Attention {
     for (int row = 0; row < set.rows; row++) partials[row].clear();
 
     for (int index = task.first_chunk; index < task.first_chunk + task.chunks; index++) {
-      const ChunkAttention<T> chunk(cache, set.chunk(index), chunk_after(set, index), workspace);
+      ChunkAttention<T> chunk(cache, set.chunk(index), chunk_after(set, index), workspace);
       for (int row = 0; row < set.rows; row += kQueryRows) {
         const int height = std::min(kQueryRows, set.rows - row);
         Interval seen[kQueryRows] = {};

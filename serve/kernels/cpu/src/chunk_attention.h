@@ -1,8 +1,11 @@
 // A few queries against one chunk of one head's keys and values: two products and a softmax.
 //
 // A score is one chain over the head and an output one chain over positions, and a masked position
-// adds an exact zero. So a query's result is the same whichever queries share its tile.
+// adds an exact zero. So a query's result is the same whichever queries share its tile. Scores are
+// in units of ln 2, since powers of two are the quickest to take.
 #pragma once
+
+#include <utility>
 
 #include "attention_arithmetic.h"
 
@@ -19,7 +22,7 @@ struct Partial {
   static int floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
 
   float& peak() const { return data[width]; }       // the greatest score
-  float& total() const { return data[width + 1]; }  // the sum of exp(score - peak)
+  float& total() const { return data[width + 1]; }  // the sum of 2^(score - peak)
   Partial operator[](size_t index) const { return {data + index * (width + kLanes), width}; }
 
   void clear() const {
@@ -29,13 +32,14 @@ struct Partial {
 
   // Exact if either side is empty.
   void absorb(Partial other) const {
-    const bool rises = other.peak() > peak();
-    const float shrink = exp(-std::fabs(other.peak() - peak()));
-    const float mine = rises ? shrink : 1, theirs = rises ? 1 : shrink;
+    const float top = std::max(peak(), other.peak());
+    Vec shrinks[] = {Vec{peak() - top, other.peak() - top}};
+    exp2_each(shrinks);
+    const float mine = shrinks[0][0], theirs = shrinks[0][1];
     for (int d = 0; d < width; d += kLanes)
       store(data + d, fma(load(other.data + d), splat(theirs), load(data + d) * mine));
     total() = total() * mine + other.total() * theirs;
-    if (rises) peak() = other.peak();
+    peak() = top;
   }
 };
 
@@ -77,7 +81,7 @@ class ChunkAttention {
   // Row r sees seen[r], whose bounds never fall from one row to the next, and adds what it finds
   // there to partials[r].
   template <int Height>
-  void attend(const QueryTile<T>& queries, const Interval* seen, Partial partials) const {
+  void attend(const QueryTile<T>& queries, const Interval* seen, Partial partials) {
     constexpr int kWidth = 4 * Height <= kSumRegisters ? 4 : 2;  // in vectors
     const Interval all{seen[0].from, seen[Height - 1].to};
     Strip strips[kChunk];
@@ -87,7 +91,8 @@ class ChunkAttention {
     for (; s + kWidth <= count; s += kWidth) score<Height, kWidth>(queries, strips + s);
     for (; s + 2 <= count; s += 2) score<Height, 2>(queries, strips + s);
     if (s < count) score<Height, 1>(queries, strips + s);
-    if constexpr (kIntegers) collect_value_scales(all);
+    if constexpr (kIntegers)
+      if (!std::exchange(has_value_scales_, true)) collect_value_scales();
     float scales[Height];
     for (int r = 0; r < Height; r += kWeighedRows)
       with_constant<std::min(Height, kWeighedRows)>(
@@ -184,12 +189,18 @@ class ChunkAttention {
     }
   }
 
-  void collect_value_scales(Interval all) const {
-    for (int block = all.from / block_size_; block * block_size_ < all.to; block++) {
-      const float* scales = cache_.scales(chunk_.head, chunk_.blocks[block]) + block_size_;
-      for (int i = 0; i < block_size_; i += kLanes)
-        store(value_scales_ + block * block_size_ + i, load(scales + i));
+  // An unseen position's scale may be anything, and its zero weight must stay zero.
+  void collect_value_scales() const {
+    float* to = value_scales_;
+    for (int block : chunk_.blocks) {
+      const float* scales = cache_.scales(chunk_.head, block) + block_size_;
+      for (int i = 0; i < block_size_; i += kLanes) {
+        const Vec some = load(scales + i);
+        store(to + i, some - some == 0 ? some : Vec{});
+      }
+      to += block_size_;
     }
+    store(to, Vec{});
   }
 
   // Turns some rows' scores into weights, which are zero outside what each sees.
@@ -212,11 +223,11 @@ class ChunkAttention {
 
     for (int j = begin; j < end; j += kLanes) {
       unrolled<Count>([&](int r) { weights[r] = load(scores[r] + j) - peaks[r]; });
-      exp_each(weights);
+      exp2_each(weights);
       unrolled<Count>([&](int r) {
         totals[r] += weights[r];
-        if constexpr (kIntegers) {  // an unseen position's scale may be anything
-          weights[r] = weights[r] == 0 ? weights[r] : weights[r] * load(value_scales + j);
+        if constexpr (kIntegers) {
+          weights[r] *= load(value_scales + j);
           squares[r] = fma(weights[r], weights[r], squares[r]);
         }
         store(scores[r] + j, weights[r]);
@@ -274,6 +285,7 @@ class ChunkAttention {
   Operand* const weights_;     // as the scores, which they replace unless they are integers
   const Partial results_;      // [kQueryRows], of this chunk alone
   const int block_size_ = cache_.block_size;
+  bool has_value_scales_ = false;
 };
 
 }  // namespace LOCKSTEP_ISA

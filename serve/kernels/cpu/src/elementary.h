@@ -11,34 +11,45 @@ namespace LOCKSTEP_ISA {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLn2 = 0.693147180559945f;
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+inline Vec power_of_two(Vec rounded) { return Vec((Bits(rounded) + 127) << 23); }
+
+// x - floor(x), and v * 2^floor(x). Without AVX-512, a whole x may count as just short of itself.
+#if defined(__AVX512F__)
+inline Vec above_floor(Vec x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF); }
+inline Vec shift_by_floor(Vec v, Vec x) { return _mm512_maskz_scalef_ps(0xffff, v, x); }
+#else
+inline Vec above_floor(Vec x) { return x - (x - 0.5f + kRounder - kRounder); }
+inline Vec shift_by_floor(Vec v, Vec x) { return v * power_of_two(x - 0.5f + kRounder); }
+#endif
 
 // Within a few ulps for x up to 88. Exactly 1 at 0, and exactly 0 below -69, which keeps slow
-// denormal numbers out of the sums that follow. Each step waits for the last, so several vectors
-// take them together.
-template <int Count>
-[[gnu::always_inline]] inline void exp_each(Vec (&x)[Count]) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
-  Vec power[Count], r[Count], series[Count];
-  unrolled<Count>([&](int i) {
-    const Vec rounded = fma(x[i], splat(1 / kLn2), splat(kRounder)), n = rounded - kRounder;
-    power[i] = Vec(Bits(rounded) << 23);
-    r[i] =
-        in_order(fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i])));  // x - n ln 2
-    series[i] = splat(1.0f / 720);
-  });
+// denormal numbers out of the sums that follow.
+inline Vec exp(Vec x) {
+  const Vec rounded = fma(x, splat(1 / kLn2), splat(kRounder)), n = rounded - kRounder;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2
+  Vec series = splat(1.0f / 720);
 #pragma GCC unroll 6
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    unrolled<Count>([&](int i) { series[i] = in_order(fma(series[i], r[i], splat(term))); });
-  unrolled<Count>([&](int i) { x[i] = x[i] < -69.0f ? Vec{} : series[i] * power[i]; });
-}
-
-inline Vec exp(Vec x) {
-  Vec one[] = {x};
-  exp_each(one);
-  return one[0];
+    series = fma(series, r, splat(term));
+  return x < -69.0f ? Vec{} : series * power_of_two(rounded);
 }
 
 inline float exp(float x) { return exp(splat(x))[0]; }
+
+// 2^x, in half the instructions, for x up to 127. Exactly 1 at 0, and exactly 0 below -100. Each
+// step waits for the last, so several vectors take them together.
+template <int Count>
+[[gnu::always_inline]] inline void exp2_each(Vec (&x)[Count]) {
+  Vec fraction[Count], series[Count];
+  unrolled<Count>(
+      [&](int i) { fraction[i] = above_floor(x[i]), series[i] = splat(0.00186713168f); });
+#pragma GCC unroll 5
+  for (float term : {0.00901702698f, 0.0557999164f, 0.240164444f, 0.693151295f, 1.0f})  // minimax
+    unrolled<Count>([&](int i) { series[i] = in_order(fma(series[i], fraction[i], splat(term))); });
+  unrolled<Count>([&](int i) { x[i] = x[i] < -100.0f ? Vec{} : shift_by_floor(series[i], x[i]); });
+}
 
 // log((1 + s) / (1 - s)) for |s| up to 0.18.
 inline Vec log_ratio(Vec s) {
@@ -58,8 +69,8 @@ inline Vec log(Vec x) {
 
 template <int Count>
 [[gnu::always_inline]] inline void sigmoid_each(Vec (&x)[Count]) {
-  unrolled<Count>([&](int i) { x[i] = min(splat(80.0f), -x[i]); });
-  exp_each(x);
+  unrolled<Count>([&](int i) { x[i] = min(splat(115.0f), x[i] * (-1 / kLn2)); });
+  exp2_each(x);
   unrolled<Count>([&](int i) { x[i] = 1.0f / (1.0f + x[i]); });
 }
 
@@ -95,7 +106,6 @@ inline float greatest_magnitude(const float* x, int count, float so_far = 0) {
 template <class Code>
 [[gnu::always_inline]] inline int round_scaled(const float* __restrict x, int count, float factor,
                                                Code* __restrict codes, int stride = 1) {
-  constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the low bits
   uint32_t sum = 0;
   for (int i = 0; i < count; i++) {
     const uint32_t bits = std::bit_cast<uint32_t>(x[i] * factor + kRounder);

@@ -9,7 +9,6 @@ namespace LOCKSTEP_ISA {
 template <class T>
 struct FloatRun {
   using Element = T;
-  using Unpacked = FloatRun;
 
   struct Inputs {
     float values[kRun];
@@ -26,8 +25,8 @@ struct FloatRun {
 
   float read(int column, int k) const { return widen(weights[k][place(column)]); }
 
-  template <int Height, int Panels>
-  [[gnu::noinline]] static void multiply(const Tile<FloatRun>& tile) {
+  template <int Height, int Panels, bool Sparse>
+  [[gnu::noinline]] static void multiply(const Tile<FloatRun, Sparse>& tile) {
     Vec sums[Panels][Height][2];
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)

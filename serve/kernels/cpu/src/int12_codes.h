@@ -2,7 +2,7 @@
 // A single stream spends its time reading weights, and this spares it a quarter of that.
 #pragma once
 
-#include "integer_codes.h"
+#include "integer_run.h"
 
 namespace LOCKSTEP_ISA {
 
@@ -11,7 +11,6 @@ namespace LOCKSTEP_ISA {
 struct Int12Codes {
   using Code = int16_t;
   using Inputs = Int16Codes::Inputs;
-  using Unpacked = Int16Codes;
   static constexpr int kQuarter = kRun / 4, kQuarterSteps = kQuarter / 2;
 
   int16_t words[3 * kQuarterSteps][kPanelWidth][2];
@@ -67,5 +66,7 @@ struct Int12Codes {
 #endif
   }
 };
+
+using Int12Run = IntegerRun<Int12Codes, NoScales>;
 
 }  // namespace LOCKSTEP_ISA

@@ -1,7 +1,6 @@
 // How a run of integer weights is laid out, and the form of the activations that meet it.
 //
-// Each 32-bit lane holds consecutive inputs of one column, so no sum ever crosses lanes. Codes
-// that take work to load name an `Unpacked` form, which takes none and gives the same sums.
+// Each 32-bit lane holds consecutive inputs of one column, so no sum ever crosses lanes.
 #pragma once
 
 #include "fixed_point.h"
@@ -56,7 +55,6 @@ template <class StoredCode, class RowInputs>
 struct PairedCodes {
   using Code = StoredCode;
   using Inputs = RowInputs;
-  using Unpacked = PairedCodes<int16_t, Inputs>;
 
   Code codes[kRun / 2][kPanelWidth][2];
 
@@ -76,47 +74,41 @@ struct PairedCodes {
   }
 };
 
-// Codes that are multiplied as bytes, four inputs to a lane. A byte holds code + Offset.
-template <int Offset>
-struct ByteCodes {
+// Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
+using Int16Codes = PairedCodes<int16_t, ShortInputs</*ByLength=*/true>>;
+
+#if defined(__AVX512VNNI__)
+
+// A byte holds code + 128.
+struct Int8Codes {
   using Code = int8_t;
-  using Inputs = ByteInputs<Offset>;
-  using Unpacked = ByteCodes;
+  using Inputs = ByteInputs<128>;
 
   uint8_t bytes[kRun / 4][kPanelWidth][4];
 
   void write(int column, const Code (&from)[kRun]) {
-    for (int k = 0; k < kRun; k++) bytes[k / 4][column][k % 4] = from[k] + Offset;
+    for (int k = 0; k < kRun; k++) bytes[k / 4][column][k % 4] = from[k] + 128;
   }
-  int read(int column, int k) const { return bytes[k / 4][column][k % 4] - Offset; }
+  int read(int column, int k) const { return bytes[k / 4][column][k % 4] - 128; }
 
   void load_step(int step, Shorts& first, Shorts& second) const {
     first = load_as<Shorts>(bytes[step][0]);
     second = load_as<Shorts>(bytes[step][kLanes]);
   }
-
-  void store_step(int step, Shorts first, Shorts second) {
-    std::memcpy(bytes[step][0], &first, sizeof first);
-    std::memcpy(bytes[step][kLanes], &second, sizeof second);
-  }
 };
 
-// Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
-using Int16Codes = PairedCodes<int16_t, ShortInputs</*ByLength=*/true>>;
-
-#if defined(__AVX512VNNI__)
-using Int8Codes = ByteCodes<128>;
 #else
+
 // With 8 bits on both sides a pair of products could overflow, and avoiding that costs more
 // instructions than the narrower operands save. So the codes are widened.
 using Int8Codes = PairedCodes<int8_t, ShortInputs</*ByLength=*/false>>;
+
 #endif
 
 // A byte holds code + 8 for a column of each vector.
 struct Int4Codes {
   using Code = int8_t;
   using Inputs = ByteInputs<8>;
-  using Unpacked = ByteCodes<8>;
 
   uint8_t nibbles[kRun / 4][kLanes][4];  // zero until written
 

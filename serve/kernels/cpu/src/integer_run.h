@@ -25,7 +25,6 @@ template <class Codes, class Scales = GroupScales>
 struct IntegerRun {
   using Element = typename Codes::Code;
   using Inputs = typename Codes::Inputs;
-  using Unpacked = IntegerRun<typename Codes::Unpacked, Scales>;
 
   Codes codes;
   [[no_unique_address]] Scales scales;
@@ -40,8 +39,8 @@ struct IntegerRun {
   float read(int column, int k) const { return float(codes.read(column, k)) * scales.read(column); }
 
   // If there is a `copy`, the weights are left there unpacked, for the tiles that follow.
-  template <int Height, int Panels, std::same_as<Unpacked>... Copy>
-  [[gnu::noinline]] static void multiply(const Tile<IntegerRun> tile, Copy*... copy) {
+  template <int Height, int Panels, bool Sparse>
+  [[gnu::noinline]] static void multiply(const Tile<IntegerRun, Sparse> tile, auto*... copy) {
     Vec sums[Panels * Height * 2];
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++)
@@ -56,8 +55,7 @@ struct IntegerRun {
   static constexpr int kSteps = kRun / Inputs::kStep;
 
   template <int Height, int Panels>
-  [[gnu::always_inline]] static void add_run(const Tile<IntegerRun>& tile, int run, Vec* sums,
-                                             auto&... copy) {
+  [[gnu::always_inline]] static void add_run(const auto& tile, int run, Vec* sums, auto&... copy) {
     constexpr int kLines = ceil_div(sizeof(IntegerRun), kCacheLine);
     const Inputs* x = tile.x + run * Height;
     typename Inputs::Sums dots[Panels * Height][2];
@@ -79,7 +77,6 @@ struct IntegerRun {
         pair[1] = in_order(Inputs::add(pair[1], second, inputs));
       }
     }
-    ((copy.scales = tile.run_of(0, run).scales), ...);
 #pragma GCC unroll 24
     for (int i = 0; i < Panels * Height * 2; i++) {
       const int p = i / 2 / Height, r = i / 2 % Height;
@@ -89,5 +86,7 @@ struct IntegerRun {
     }
   }
 };
+
+using Int16Run = IntegerRun<Int16Codes, NoScales>;
 
 }  // namespace LOCKSTEP_ISA

@@ -66,7 +66,7 @@ class Multiplier {
   // Each thread's own.
   struct Scratch {
     float sums[kMaxBandRows * kSlabPanels * kPanelWidth];
-    std::byte slab[kSlab * sizeof(IntegerRun<Int16Codes>)];  // the largest that is unpacked
+    Int16Run slab[kSlab];
   };
 
   struct Totals {
@@ -76,8 +76,10 @@ class Multiplier {
 
   static const char* bytes_of(const void* address) { return static_cast<const char*>(address); }
 
-  // Bytes between a stream's prefetch and its load, as tuned on Zen 4 and Zen 3.
-  static constexpr int lead(int rows) { return kLanes < 16 ? 384 : rows == 1 ? 1024 : 2048; }
+  // Bytes between a stream's prefetch and its load, as tuned on Zen 3 to 5.
+  static constexpr int lead(int rows) {
+    return kLanes < 16 ? 384 : (rows == 1 ? 1024 : 2048) << kZen;
+  }
 
   static int level2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -192,22 +194,22 @@ class Multiplier {
         const Run* next = wraps ? matrix.panel<Run>(first) + start + kSlab
                                 : matrix.panel<Run>(first + p + 1) + (p + 1 < count ? start : 0);
         sweep_slab(band, first + p, start, next, scratch.sums + p * band.rows * kPanelWidth,
-                   reinterpret_cast<typename Run::Unpacked*>(scratch.slab));
+                   scratch.slab);
       }
     }
   }
 
   // Every tile passes over one slab of one panel, and prefetches its share of the next. The first
-  // leaves a copy for the others, if that is quicker to read.
-  template <class Run, class Unpacked>
+  // unpacks 12-bit weights for the others.
+  template <class Run>
   void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums,
-                  Unpacked* copy) const {
+                  Int16Run* copy) const {
     const Matrix& matrix = band.matrix();
     const int length = std::min(kSlab, matrix.runs - start), tiles = band.tiles();
     const size_t step = ceil_div(sizeof(Run), tiles * kStreams);
-    auto pass = [&]<class Form>(int t, const Form* weights, auto*... copy) {
+    auto pass = [&]<class Form>(auto sparse, int t, const Form* weights, auto*... copy) {
       const int row = band.tile_start(t), height = band.tile_start(t + 1) - row;
-      const Tile<Form> tile{
+      const Tile<Form, sparse> tile{
           .x = packed_tile<Run>(band, row) + start * height,
           .weights = weights,
           .runs = length,
@@ -222,16 +224,20 @@ class Multiplier {
         if (start + length == matrix.runs) finish<rows>(band, panel, row, tile.sums);
       });
     };
+    auto passes = [&](int first, const auto* weights) {
+      for (int t = first; t < tiles; t++)
+        step <= kCacheLine ? pass(std::true_type{}, t, weights)
+                           : pass(std::false_type{}, t, weights);
+    };
     matrix.prefetch_columns(panel);
     const Run* weights = matrix.panel<Run>(panel) + start;
-    if constexpr (!std::is_same_v<Unpacked, Run>) {
-      if (tiles > 1) {
-        pass(0, weights, copy);
-        for (int t = 1; t < tiles; t++) pass(t, copy);
-        return;
-      }
+    if constexpr (std::is_same_v<Run, Int12Run>) {
+      if (tiles == 1) return pass(std::false_type{}, 0, weights);
+      pass(std::false_type{}, 0, weights, copy);
+      passes(1, copy);
+    } else {
+      passes(0, weights);
     }
-    for (int t = 0; t < tiles; t++) pass(t, weights);
   }
 
   // Applies the gains, the bias and the gate, and writes a tile's sums to their place.

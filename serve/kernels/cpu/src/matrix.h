@@ -5,7 +5,6 @@
 
 #include "float_run.h"
 #include "int12_codes.h"
-#include "integer_run.h"
 #include "thread_pool.h"
 
 namespace LOCKSTEP_ISA {
@@ -17,8 +16,8 @@ template <class Body>
 auto with_run(Format format, Body&& body) {
   if (format == Format::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
   if (format == Format::kFloat16) return body.template operator()<FloatRun<Half>>();
-  if (format == Format::kInt16) return body.template operator()<IntegerRun<Int16Codes, NoScales>>();
-  if (format == Format::kInt12) return body.template operator()<IntegerRun<Int12Codes, NoScales>>();
+  if (format == Format::kInt16) return body.template operator()<Int16Run>();
+  if (format == Format::kInt12) return body.template operator()<Int12Run>();
   if (format == Format::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
   if (format == Format::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
   return body.template operator()<FloatRun<float>>();

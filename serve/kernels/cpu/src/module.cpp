@@ -21,7 +21,9 @@ std::vector<std::string> instruction_sets() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) names.emplace_back("avx512vnni");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_is("amd")) names.emplace_back("avx512zen");
+  if (vnni) names.emplace_back("avx512vnni");
   if (avx512) names.emplace_back("avx512");
   if (avx2) names.emplace_back("avx2");
 #endif

@@ -6,7 +6,6 @@
 //   Element, write, read      what a column is packed from, and reading it back as floats
 //   Inputs                    one row's activations for one run, in the form that it multiplies
 //   multiply<Height, Panels>  the inner loop
-//   Unpacked                  a type of run that is larger but quicker to load, or this one
 #pragma once
 
 #include "elementary.h"
@@ -29,6 +28,7 @@ constexpr int panels_for(int rows) {
 
 // Weights that will be wanted soon. A tile fetches a stream for each of its panels, or kStreams if
 // it has only one, and does so a line at a time, since a burst would hold up its loads.
+template <bool Sparse>  // if one line of each stream is enough for a run
 struct Lookahead {
   const char* start;
   size_t stride;  // from one stream to the next
@@ -37,13 +37,15 @@ struct Lookahead {
   // Called for every line that the tile reads. `skipped` lines, a multiple of kStreams, come first.
   template <int Panels>
   [[gnu::always_inline]] void fetch(int run, int panel, int line, size_t skipped = 0) const {
+    if (Sparse && (skipped || line >= kStreams)) return;
     constexpr int kEach = Panels == 1 ? kStreams : 1;
-    prefetch_far(start + run * step + (panel + line % kEach) * stride +
-                 (skipped / kEach + line / kEach) * kCacheLine);
+    const char* address = start + run * step + (panel + line % kEach) * stride +
+                          (skipped / kEach + line / kEach) * kCacheLine;
+    Panels == 1 ? prefetch_far(address) : prefetch_once(address);
   }
 };
 
-template <class Run>
+template <class Run, bool Sparse = false>
 struct Tile {
   const typename Run::Inputs* x;  // [runs, rows]
   const Run* weights;             // [panels, runs]
@@ -51,7 +53,7 @@ struct Tile {
   size_t panel_stride = 0;  // in runs
   float* sums;              // [panels, rows, kPanelWidth]
   bool resume = false;      // start from `sums` instead of zero
-  Lookahead ahead;
+  Lookahead<Sparse> ahead;
 
   const Run& run_of(int panel, int run) const { return weights[panel * panel_stride + run]; }
 };

@@ -25,6 +25,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(LOCKSTEP_ZEN)  // tuned for AMD's processors with AVX-512
+constexpr bool kZen = true;
+#else
+constexpr bool kZen = false;
+#endif
+
 // How many vectors of running sums a tile may hold, leaving registers for its operands.
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kSumRegisters = 24;
@@ -105,6 +111,11 @@ constexpr size_t kCacheLine = 64;
     __builtin_prefetch(static_cast<const char*>(address) + line, 0, 2);
 }
 inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
+
+// For what is read once. On Zen it then passes through without evicting the interpreter's memory.
+[[gnu::always_inline]] inline void prefetch_once(const void* address) {
+  __builtin_prefetch(address, 0, kZen ? 0 : 2);
+}
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
