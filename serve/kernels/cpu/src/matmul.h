@@ -78,7 +78,7 @@ class Multiplier {
 
   // Bytes between a stream's prefetch and its load, as tuned on Zen 3 to 5.
   static constexpr int lead(int rows) {
-    return kLanes < 16 ? 384 : (rows == 1 ? 1024 : 2048) << kZen;
+    return kLanes < 16 ? 384 : (rows == 1 ? 1024 : 2048) << kZen5;
   }
 
   static int level2_bytes() {

@@ -22,8 +22,9 @@ std::vector<std::string> instruction_sets() {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_is("amd")) names.emplace_back("avx512zen");
-  if (vnni) names.emplace_back("avx512vnni");
+  const bool after_zen4 = __builtin_cpu_is("amd") && !__builtin_cpu_is("amdfam19h");
+  if (vnni) names = {"avx512vnni", "avx512zen5"};
+  if (after_zen4) std::ranges::reverse(names);
   if (avx512) names.emplace_back("avx512");
   if (avx2) names.emplace_back("avx2");
 #endif

@@ -25,10 +25,10 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-#if defined(LOCKSTEP_ZEN)  // tuned for AMD's processors with AVX-512
-constexpr bool kZen = true;
+#if defined(LOCKSTEP_ZEN5)
+constexpr bool kZen5 = true;
 #else
-constexpr bool kZen = false;
+constexpr bool kZen5 = false;
 #endif
 
 // How many vectors of running sums a tile may hold, leaving registers for its operands.
@@ -112,9 +112,10 @@ constexpr size_t kCacheLine = 64;
 }
 inline void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
 
-// For what is read once. On Zen it then passes through without evicting the interpreter's memory.
+// For what is read once. On Zen 5 it then passes through without evicting the interpreter's memory.
+// The same hint slows Zen 4 by a tenth.
 [[gnu::always_inline]] inline void prefetch_once(const void* address) {
-  __builtin_prefetch(address, 0, kZen ? 0 : 2);
+  __builtin_prefetch(address, 0, kZen5 ? 0 : 2);
 }
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
