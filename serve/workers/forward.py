@@ -36,8 +36,10 @@ class Forward:
 
     def __call__(self, slots: Ints, starts: Ints, counts: Ints, decoding: bool) -> Tensor:
         """Return the hidden state of each token. Rows of padding may follow."""
-        sequences, places = spread(counts)
-        token_slots, positions, tokens = slots[sequences], starts[sequences] + places, len(places)
+        token_slots, positions, tokens = slots, starts, sum(counts.tolist())
+        if tokens > len(counts):
+            sequences, places = spread(counts)
+            token_slots, positions = slots[sequences], starts[sequences] + places
         bucket = bisect_left(self.capture_sizes, tokens)
         any_runs = self._kernels.captures_prompts
         if bucket < len(self.capture_sizes) and (decoding or any_runs):
@@ -88,7 +90,8 @@ class Forward:
             into=self._indices,
         )
         # Read on the device, where the previous step may not yet have written them.
-        token_ids = self._token_ids[: len(slots)].copy_(self._slots.tokens[at_slots, at_positions])
+        token_ids = self._token_ids[: len(slots)]
+        self._slots.read_tokens(at_slots, at_positions, into=token_ids)
         batch = Batch(
             token_ids, at_positions, rope_rows, at_slots, query_starts, self._slots.block_tables
         )

@@ -70,6 +70,12 @@ class Runner:
         if not self._model.decoder.head:
             return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 
+        if len(step.sampled) == sum(step.counts) and not step.scored:  # each decodes one token
+            samples = self._sampler.sample(
+                hidden, np.arange(len(slots)), slots, starts + 1, step.masks
+            )
+            return lambda: StepResult(*samples(), [], evicted(), expert_tokens)
+
         ends = counts.cumsum()
         scores = [
             self._sampler.score(

@@ -18,7 +18,7 @@ from serve.models.decoder import Decoder
 from serve.sampling_params import MAX_LOGPROBS
 from serve.workers.adjustments import add_biases, apply_masks, penalize
 from serve.workers.ragged import Ints
-from serve.workers.slots import NO_LOGPROBS, Slots
+from serve.workers.slots import Slots
 from serve.workers.transfer import download, upload
 
 _SCORED_AT_ONCE = 128  # rows of prompt logits; bounds the memory that prompt logprobs take
@@ -38,34 +38,29 @@ class Sampler:
         """Draw the token that follows each of `rows`, and append it to its slot."""
         if not len(rows):
             return lambda: ([], {})
-        settings = self._slots.settings[slots]
-        asking = (settings["logprobs"] != NO_LOGPROBS).nonzero()[0]
-        at_rows, at_slots, positions, at_asking, *draws = upload(
-            self._slots.device,
-            rows,
-            slots,
-            lengths,
-            asking,
-            *(settings[name] for name in ("temperature", "top_k", "top_p", "min_p")),
-            noise_keys(settings["seed"], lengths),
-        )
-        every_row = len(rows) == len(hidden)
-        logits = self._logits(hidden if every_row else hidden.index_select(0, at_rows))
-        unadjusted = logits.index_select(0, at_asking) if len(asking) else logits
-        for flag, adjust in (("biased", add_biases), ("penalized", penalize)):
-            if len(some := settings[flag].nonzero()[0]):
+        chosen, device = self._slots.select(slots), self._slots.device
+        if chosen.greedy:
+            (positions,), keys = upload(device, lengths), chosen.no_noise
+        else:
+            positions, keys = upload(device, lengths, noise_keys(chosen.settings["seed"], lengths))
+        if len(rows) < hidden.shape[0]:
+            hidden = hidden.index_select(0, *upload(device, rows))
+        logits, asking = self._logits(hidden), chosen.asking
+        unadjusted = logits.index_select(0, chosen.at_asking) if len(asking) else logits
+        for some, adjust in (chosen.biased, add_biases), (chosen.penalized, penalize):
+            if len(some):
                 adjust(logits, self._slots, some, slots[some], lengths[some])
         if masks:
             apply_masks(logits, masks)
 
-        drawn = self._kernels.sample(logits, Draws(*draws))
-        tokens = drawn.clamp(min=0)  # a failed sequence may be in the next step already
-        self._slots.tokens[at_slots, positions] = tokens
+        temperatures, top_ks, top_ps, min_ps = chosen.filters
+        drawn = self._kernels.sample(logits, Draws(temperatures, top_ks, top_ps, min_ps, keys))
+        self._slots.write_drawn(chosen.at_slots, positions, drawn)
         get_drawn = download([drawn])
         if not len(asking):
             return lambda: (get_drawn()[0], {})
-        counts = settings["logprobs"][asking].tolist()
-        get_logprobs = self._logprobs(unadjusted, tokens[at_asking], counts)
+        counts = chosen.settings["logprobs"][asking].tolist()
+        get_logprobs = self._logprobs(unadjusted, drawn[chosen.at_asking].clamp(min=0), counts)
         return lambda: (get_drawn()[0], dict(zip(asking.tolist(), get_logprobs(), strict=True)))
 
     def score(self, hidden: Tensor, slot: int, start: int) -> Callable[[], list[TokenLogprobs]]:
@@ -87,7 +82,7 @@ class Sampler:
         """Take the memory, and compile the kernels, of the costliest step of that many rows."""
         spare = self._slots.spare
         for count in 0, MAX_LOGPROBS:
-            self._slots.settings[spare] = 1, 0, 0.9, 0, 0, count, 0, (1, 0, 0.1), True, False
+            self._slots.set_costliest(spare, count)
             masks = dict.fromkeys(range(rows), b"\1")
             self.sample(hidden, np.arange(rows), np.full(rows, spare), np.ones(rows, int), masks)
             scored = hidden[:_SCORED_AT_ONCE]

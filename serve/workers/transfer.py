@@ -33,13 +33,8 @@ def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = No
 
     With `into`, arrays of the same sizes land at the same addresses each time.
     """
-    return (_upload_on_host if device.type == "cpu" else upload_in_one_copy)(device, arrays, into)
-
-
-def _upload_on_host(
-    _device: torch.device, arrays: Sequence[NDArray[Any]], into: Tensor | None
-) -> list[Tensor]:
-    """NumPy takes a fraction of PyTorch's time for each call."""
+    if not _is_host(device):
+        return upload_in_one_copy(device, arrays, into)
     if into is None:
         return [torch.from_numpy(array.astype(_word_type(array), "C")) for array in arrays]
     return list(map(torch.from_numpy, _pack(arrays, into.numpy())))
@@ -59,16 +54,29 @@ def upload_in_one_copy(
     return list(map(_view, landed.tensor_split(cuts)[1::2], arrays))
 
 
+def indexable(*tensors: Tensor) -> Sequence[Any]:
+    """The tensors, or on the host their NumPy views, which index alike."""
+    return [tensor.numpy() for tensor in tensors] if _is_host(tensors[0].device) else tensors
+
+
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
     """Start copying to the host, and return a function that waits and gives lists."""
+    if all(_is_host(tensor.device) for tensor in tensors):
+        lists = [tensor.tolist() for tensor in tensors]
+        return lambda: lists
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    synchronize = record_event(tensors[0].device) if tensors else lambda: None
+    synchronize = record_event(tensors[0].device)
 
     def wait() -> list[Any]:
         synchronize()
         return [copy.tolist() for copy in copies]
 
     return wait
+
+
+def _is_host(device: torch.device) -> bool:
+    """There NumPy stands in, since it takes a fraction of PyTorch's time for each call."""
+    return device.type == "cpu"
 
 
 def _word_type(array: NDArray[Any]) -> type:

@@ -12,7 +12,6 @@ from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
 from serve.workers.inline import InlineEngine
-from serve.workers.transfer import upload_in_one_copy
 from tests.checkpoints import random_prompt, save_model
 from tests.engine.fake_executor import run
 
@@ -125,7 +124,7 @@ def test_launching_a_step_reads_nothing_from_the_device(folder, monkeypatch):
 
     for module in "transfer", "blocks":
         monkeypatch.setattr(f"serve.workers.{module}.host_buffer", host_buffer)
-    monkeypatch.setattr("serve.workers.transfer._upload_on_host", upload_in_one_copy)
+    monkeypatch.setattr("serve.workers.transfer._is_host", lambda device: False)
     options = {"kv_cache_memory_bytes": 30_000, "kv_offloading_size": 1, "speculative_config": {}}
     engine = engine_for(folder, OnDevice(Bucketed()), 2, enforce_eager=True, **options)
     submit, steps = engine.executor.submit, []

@@ -17,6 +17,7 @@ _ALIGNMENT = 64
 class BufferPool:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
+        self._leases: dict[int, weakref.ref[NDArray[np.generic]]] = {}
 
     def empty(self, *shape: int, dtype: DTypeLike = np.float32) -> NDArray[np.generic]:
         """An array of 4-byte elements, whose memory returns when its last view is dropped."""
@@ -25,7 +26,7 @@ class BufferPool:
         free = self._free[capacity]
         memory = free.pop() if free else _allocate(capacity)
         lease = np.frombuffer(memory, dtype, count)
-        weakref.finalize(lease, free.append, memory)
+        self._leases[id(memory)] = weakref.ref(lease, lambda _: free.append(memory))
         return lease.reshape(shape)
 
 
