@@ -17,6 +17,7 @@ _ALIGNMENT = 64
 class BufferPool:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
+        # A weak reference calls back only if it outlives its referent.
         self._leases: dict[int, weakref.ref[NDArray[np.generic]]] = {}
 
     def empty(self, *shape: int, dtype: DTypeLike = np.float32) -> NDArray[np.generic]:
