@@ -4,6 +4,7 @@ Its first line of input is the vocabulary. Each later line is a grammar, which g
 """
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -12,11 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 # Enough for any indentation, but a model cannot pad its JSON for ever.
 _WHITESPACE = r"[ ]|\n{1,2}[ \t]{0,40}"
 # Far less than a thread of the engine has, so what overflows there overflows here first.
 _STACK_BYTES = 1 << 20
+_GBNF_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
+
+
+def _respell(escape: re.Match[str]) -> str:
+    """llguidance drops the leading zeros of a code point, and refuses a bracket in a string."""
+    if escape[1] in "[]":
+        return f"\\x{ord(escape[1]):02x}"
+    if not escape[1].startswith(("u0", "U0")):
+        return escape[0]
+    code = int(escape[1][1:], 16)
+    return f"\\x{code:02x}" if code < 0x100 else chr(code)
 
 
 def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
@@ -32,6 +45,8 @@ def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
             part = LLMatcher.grammar_from_json_schema(
                 text, {"whitespace_pattern": _WHITESPACE, "lenient": loose, "coerce_one_of": loose}
             )
+        elif kind == "grammar" and not is_lark_syntax(text):
+            part = grammar_from("gbnf", _GBNF_ESCAPE.sub(_respell, text))
         else:
             part = grammar_from(kind, text)
         is_lark = not part.startswith("{")

@@ -84,6 +84,8 @@ def test_two_hundred_samples_over_varied_schemas_all_validate(llm, tokenizer):
         ({"regex": r"[a-c]{3}/[0-9]+é"}, r"[a-c]{3}/[0-9]+é"),
         ({"choice": ["yes", "yes no", '🌶"\n', ""]}, 'yes|yes no|🌶"\n|'),
         ({"grammar": 'root ::= ("ab" | "c") [0-9]'}, "(ab|c)[0-9]"),
+        ({"grammar": r'root ::= "\u00e9\u0022\U0001F336" [\u03b1-\u03c9]'}, 'é"🌶[\u03b1-\u03c9]'),
+        ({"grammar": r'root ::= "\[\\u0041\]" [\[\]\u005e]'}, r"\[\\u0041\][\[\]^]"),
         ({"grammar": 'start: "(" N ("+" N)? ")"\nN: /[1-3]/'}, r"\([1-3](\+[1-3])?\)"),
     ],
 )
