@@ -30,9 +30,12 @@ class Attention:
     sinks: int
     collectives: Collectives  # among the ranks that divide the heads
 
-    def __call__(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+    def store(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """Cache the keys and values, and return the queries."""
         qkv = kernels.linear(x, self.qkv)
-        queries = kernels.rope_and_store(qkv, self.qk_norm, self.rope, cache, batch)
+        return kernels.rope_and_store(qkv, self.qk_norm, self.rope, cache, batch)
+
+    def attend(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         mixed = kernels.attention(queries, cache, batch, self.scale, self.window, self.sinks)
         out = kernels.linear(mixed, self.output)
         self.collectives.all_reduce(out)
@@ -96,6 +99,14 @@ class Head:
 
 
 @dataclass(frozen=True, slots=True)
+class Wanted:
+    """The tokens that need logits. The others are done once the last layer has their KV."""
+
+    rows: Tensor  # [wanted], in the step's batch
+    batch: Batch  # of these alone
+
+
+@dataclass(frozen=True, slots=True)
 class Decoder:
     """One rank's part of one stage. Only the first stage has an embedding, and the last a head."""
 
@@ -106,11 +117,17 @@ class Decoder:
     head: Head | None
 
     def forward(
-        self, kernels: Kernels, batch: Batch, caches: Sequence[LayerCache], residual: Tensor
+        self,
+        kernels: Kernels,
+        batch: Batch,
+        caches: Sequence[LayerCache],
+        residual: Tensor,
+        wanted: Wanted | None = None,
     ) -> Tensor:
         """Write the batch's KV, and return [tokens, hidden] for the next stage or for `logits`.
 
         `residual` is what the stage before returned, and is spent. The first stage ignores it.
+        With `wanted`, only those rows are returned, and the pass cannot be captured.
         """
         collectives, multipliers = self.mesh.collectives, self.spec.multipliers
         if embedding := self.embedding:
@@ -121,7 +138,11 @@ class Decoder:
         update, scale = None, multipliers.residual
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
-            update = layer.attention(kernels, x, cache, batch)
+            queries = layer.attention.store(kernels, x, cache, batch)
+            if wanted and layer is self.layers[-1]:
+                queries, residual = (t.index_select(0, wanted.rows) for t in (queries, residual))
+                batch = wanted.batch
+            update = layer.attention.attend(kernels, queries, cache, batch)
             x = kernels.add_rms_norm(residual, update, scale, layer.feed_forward_norm)
             update = layer.feed_forward(kernels, x)
             collectives.all_reduce(update)

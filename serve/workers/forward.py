@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from serve.kernels.protocol import Batch, Kernels, LayerCache
-from serve.models.decoder import Decoder
+from serve.models.decoder import Decoder, Wanted
 from serve.workers.ragged import Ints, spread
 from serve.workers.slots import Slots
 from serve.workers.transfer import packed_size, upload
@@ -34,17 +34,26 @@ class Forward:
         self._token_ids = torch.zeros(len(residual), dtype=torch.int32, device=slots.device)
         self._indices = self._token_ids.new_zeros(4 * packed_size(len(residual) + 1))
 
-    def __call__(self, slots: Ints, starts: Ints, counts: Ints, decoding: bool) -> Tensor:
-        """Return the hidden state of each token. Rows of padding may follow."""
+    def __call__(
+        self, slots: Ints, starts: Ints, counts: Ints, draws: Ints | None
+    ) -> tuple[Tensor, Ints]:
+        """Return hidden states, and where each sequence's rows end. Rows of padding may follow.
+
+        A sequence has rows for at least its last `draws` tokens, or for all if that is None.
+        """
         token_slots, positions, tokens = slots, starts, sum(counts.tolist())
         if tokens > len(counts):
             sequences, places = spread(counts)
             token_slots, positions = slots[sequences], starts[sequences] + places
         bucket = bisect_left(self.capture_sizes, tokens)
-        any_runs = self._kernels.captures_prompts
+        decoding = draws is not None and sum(draws.tolist()) == tokens
+        any_runs, kept = self._kernels.captures_prompts, counts
         if bucket < len(self.capture_sizes) and (decoding or any_runs):
             runs = counts if any_runs else np.ones(tokens, int)  # so each draft is a sequence
             run = self._replay(self.capture_sizes[bucket], token_slots, positions, runs)
+        elif self._decoder.head and draws is not None and not decoding:
+            wanted, kept = self._last_tokens(token_slots, positions, counts, draws), draws
+            run = self._eager(token_slots, positions, counts, wanted)
         else:
             run = self._eager(token_slots, positions, counts)
         pipe = self._decoder.mesh.pipe
@@ -53,7 +62,7 @@ class Forward:
         hidden = run()
         if not self._decoder.head:
             pipe.send(hidden[:tokens])
-        return hidden
+        return hidden, kept.cumsum()
 
     def rehearse(self, tokens: int) -> Tensor:
         """Run so many rows of padding, to compile and capture what a real step will need."""
@@ -80,23 +89,43 @@ class Forward:
             self._captured[size] = self._kernels.capture(forward)
         return self._captured[size]
 
-    def _eager(self, slots: Ints, positions: Ints, counts: Ints) -> Callable[[], Tensor]:
+    def _eager(
+        self, slots: Ints, positions: Ints, counts: Ints, wanted: Wanted | None = None
+    ) -> Callable[[], Tensor]:
+        batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
+        residual = self._residual[: len(slots)]
+        return partial(self._decoder.forward, self._kernels, batch, self._caches, residual, wanted)
+
+    def _last_tokens(self, slots: Ints, positions: Ints, counts: Ints, kept: Ints) -> Wanted:
+        sequences, places = spread(kept)
+        rows = (counts.cumsum() - kept)[sequences] + places
+        batch = self._batch(
+            slots[rows], positions[rows], kept, self._token_ids.new_empty(len(rows))
+        )
+        return Wanted(upload(self._slots.device, rows)[0], batch)
+
+    def _batch(
+        self,
+        slots: Ints,
+        positions: Ints,
+        counts: Ints,
+        token_ids: Tensor,
+        indices: Tensor | None = None,
+    ) -> Batch:
+        """It is written to `token_ids`, and to `indices` or else to new memory."""
         at_positions, rope_rows, at_slots, query_starts = upload(
             self._slots.device,
             positions,
             positions + self._slots.rope_offsets[slots],
             slots,
             np.concatenate([[0], counts.cumsum()]),
-            into=self._indices,
+            into=indices,
         )
         # Read on the device, where the previous step may not yet have written them.
-        token_ids = self._token_ids[: len(slots)]
         self._slots.read_tokens(at_slots, at_positions, into=token_ids)
-        batch = Batch(
+        return Batch(
             token_ids, at_positions, rope_rows, at_slots, query_starts, self._slots.block_tables
         )
-        residual = self._residual[: len(slots)]
-        return partial(self._decoder.forward, self._kernels, batch, self._caches, residual)
 
 
 def _padded(values: Ints, size: int, fill: int) -> Ints:

@@ -63,10 +63,10 @@ class Runner:
         self._slots.update(step)
         expert_tokens = self._balance()
         slots, starts, counts = np.array([step.slots, step.starts, step.counts])
-        draws = [1] * len(counts)
+        draws = np.ones(len(counts), int)
         for entry, draft in step.drafts.items():
             draws[entry] += len(draft)
-        hidden = self._forward(slots, starts, counts, decoding=step.counts == draws)
+        hidden, ends = self._forward(slots, starts, counts, None if step.scored else draws)
         if not self._model.decoder.head:
             return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 
@@ -76,14 +76,13 @@ class Runner:
             )
             return lambda: StepResult(*samples(), [], evicted(), expert_tokens)
 
-        ends = counts.cumsum()
         scores = [
             self._sampler.score(
                 hidden[ends[i] - counts[i] : ends[i]], step.slots[i], step.starts[i]
             )
             for i in step.scored
         ]
-        samples = self._sample(step, hidden, slots, ends, starts + counts, np.array(draws))
+        samples = self._sample(step, hidden, slots, ends, starts + counts, draws)
         return lambda: StepResult(*samples(), [wait() for wait in scores], evicted(), expert_tokens)
 
     @torch.inference_mode()

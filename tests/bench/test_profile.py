@@ -34,6 +34,14 @@ def test_flops_agree_with_pytorchs_count_of_the_transformers_model(profiles, tin
     assert "between kernels" in capsys.readouterr().out
 
 
+def test_the_last_layer_only_stores_the_tokens_that_need_no_logits(profiles, tiny):
+    prefill, _ = profiles(tiny, "--batch-size 1 --input-len 100 --num-iters 1")
+    pairs = (LAYERS - 1) * sum(range(101)) + 100
+    assert total(prefill, "flops", "attention") == 4 * HIDDEN * pairs
+    rows, inner = (LAYERS - 1) * 100 + 1, SHAPE["intermediate_size"]
+    assert total(prefill, "flops", f"linear {inner} >") == 2 * rows * inner * HIDDEN
+
+
 def test_attention_is_charged_for_its_window_alone(profiles, tmp_path):
     model = save_model(tmp_path / "model", "mistral", sliding_window=8)
     _, decode = profiles(model, "--batch-size 2 --input-len 40 --num-iters 1")

@@ -74,11 +74,11 @@ def on_every_rank(folder, size, work, **options):
         return list(pool.map(run, range(size)))
 
 
-def score(engine, prompt=PROMPT, scored=True):
-    engine.add(Request(0, prompt, SCORED, 0, 0, frozenset(), scored, False, b""))
+def score(engine, prompt=PROMPT):
+    engine.add(Request(0, prompt, SCORED, 0, 0, frozenset(), True, False, b""))
     while not (updates := engine.step()):
         pass
-    return [entry.logprobs[0] for entry in updates[0].prompt_logprobs or ()]
+    return [entry.logprobs[0] for entry in updates[0].prompt_logprobs]
 
 
 def expected_scores(folder):
@@ -145,7 +145,7 @@ def test_balancing_evens_out_a_skewed_mixture_and_keeps_its_answers(tmp_path):
 
     def serve(engine, _):
         for seed in range(130):
-            score(engine, random_prompt(120, seed)["prompt_token_ids"], scored=False)
+            score(engine, random_prompt(120, seed)["prompt_token_ids"])
         [layer] = engine.executor._model.decoder.layers
         load = np.array(engine.stats.expert_tokens[0])
         ours = layer.feed_forward.placement.numpy() >= 0
