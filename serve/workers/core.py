@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from serve.config import Config
 from serve.engine.budget import Pacer
@@ -17,8 +18,14 @@ from serve.errors import EngineError, StartupError
 from serve.workers.controls import Become, Check, Control, Finish, Flush, State
 from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Workers
 
-# Tokens in a step: enough to be bound by arithmetic, and few enough to be bound by memory.
-_CPU_TOKENS, _GPU_TOKENS = (512, 12), (8192, 128)
+
+class _StepTokens(NamedTuple):
+    most: int  # enough to be bound by arithmetic
+    pipelined: int  # fewer, since a pipeline idles while it fills
+    cheap: int  # few enough to be bound by memory
+
+
+_CPU_TOKENS, _GPU_TOKENS = _StepTokens(512, 128, 12), _StepTokens(8192, 1024, 128)
 _DEFAULT_DISK_GIB = 16
 
 
@@ -99,16 +106,15 @@ class Core:
 
     def _capacity(self, num_blocks: int) -> Capacity:
         config, spec = self._config, self._state.model.spec
-        most, cheap = _GPU_TOKENS if self._workers.on_gpu else _CPU_TOKENS
-        if config.pipeline_parallel_size > 1:
-            most //= 8  # a pipeline idles while it fills, so its steps should be short
-        most = config.max_num_batched_tokens or most
+        tokens = _GPU_TOKENS if self._workers.on_gpu else _CPU_TOKENS
+        usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
+        most = config.max_num_batched_tokens or usual
         return Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=most,
-            cheap_tokens=min(cheap, most),
+            cheap_tokens=min(tokens.cheap, most),
             window=spec.window,
             sinks=spec.sinks,
         )
