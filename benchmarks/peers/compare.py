@@ -3,8 +3,9 @@
     python benchmarks/peers/compare.py serve llama.cpp:f16 openvino:f16 --json 16-bit.json
 
 The engines are serve, serve:int8, serve:int4, transformers, and llama.cpp: or openvino: with f16,
-q8_0 or q4_0. Each has its own process. They take turns within every round, because a shared
-machine's speed drifts; `ratio` is the median over rounds of the first against the best of the rest.
+q8_0 or q4_0. Add +f32 to have OpenVINO compute in float32. Each has its own process. They take
+turns within every round, because a shared machine's speed drifts; `ratio` is the median over rounds
+of the first against the best of the rest.
 """
 
 import argparse

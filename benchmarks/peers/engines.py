@@ -114,16 +114,19 @@ def _llama_cpp(model: str, variant: str) -> Engine:
     return generate
 
 
-def _openvino(model: str, kind: str) -> Engine:
-    """OpenVINO GenAI's continuous batching on the GGUF file (dense models only)."""
+def _openvino(model: str, variant: str) -> Engine:
+    """Continuous batching on the GGUF file (dense models only). +f32 computes in float32."""
     sys.modules["openvino_telemetry"] = None  # without it, OpenVINO reports nothing
     import openvino as ov
     import openvino_genai as genai
     from to_gguf import gguf_path
 
+    kind, _, precision = variant.partition("+")
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 512
     path, properties = str(gguf_path(model, kind or "f16")), {"INFERENCE_NUM_THREADS": THREADS}
+    if precision:
+        properties["INFERENCE_PRECISION_HINT"] = precision
     pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
 
     def generate(jobs: list[Job]) -> list[list[int]]:
