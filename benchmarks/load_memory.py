@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-import serve.workers.inline
+import serve.core.inline
 from serve.config import Config
 from serve.models.description import describe_model
 

@@ -12,10 +12,10 @@ from turns import KV_BYTES, parse_arguments, take_turns
 
 from serve import SamplingParams
 from serve.config import Config
+from serve.core.inline import InlineEngine
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.inline import InlineEngine
 
 STEPS = 200
 

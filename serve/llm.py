@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 from tqdm.auto import tqdm
 
 from serve.config import Config
+from serve.core.commands import EngineCommand
 from serve.engine.requests import Capacity, Request, Update
 from serve.errors import EngineError, RequestError
 from serve.models.description import ModelDescription, describe_model
@@ -20,7 +21,6 @@ from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend, Prompt
 from serve.text.generation import Generation
 from serve.text.tokenizer import Message, Tokenizer
-from serve.workers.controls import Control
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class _Backend(Protocol):
 
     def poll(self) -> list[Update]: ...
 
-    def control(self, command: Control) -> None: ...
+    def control(self, command: EngineCommand) -> None: ...
 
     def close(self) -> None: ...
 
@@ -150,7 +150,7 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
 def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:
     """Both imports take time, and a bare GPU image may lack what the second needs."""
     if not config.distributed:
-        from serve.workers.inline import InlineEngine
+        from serve.core.inline import InlineEngine
 
         inline = InlineEngine(config, model)
         return inline, inline.engine.executor.capacity

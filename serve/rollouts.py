@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from serve.config import Config
+from serve.core.commands import CheckUpdate, EngineCommand, EngineState, FlushCache, SetState
 from serve.errors import RequestError, StartupError
 from serve.models.description import ModelDescription, WeightFiles, find_new_weights
-from serve.workers.controls import Become, Check, Control, Flush, State
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Tags = Iterable[str] | None
@@ -23,9 +23,9 @@ class Rollouts:
     """Every method blocks until the engine has obeyed, and raises RequestError to refuse."""
 
     def __init__(
-        self, config: Config, model: ModelDescription, control: Callable[[Control], None]
+        self, config: Config, model: ModelDescription, control: Callable[[EngineCommand], None]
     ) -> None:
-        self.state = State(model)
+        self.state = EngineState(model)
         self._config, self._control = config, control
         self._lock = threading.Lock()
         self._updates = 0
@@ -36,16 +36,16 @@ class Rollouts:
 
     def pause(self, retract: bool) -> None:
         with self._lock:
-            self._become(replace(self.state, paused=True), retract)
+            self._set_state(replace(self.state, paused=True), retract)
 
     def resume(self) -> None:
         with self._lock:
-            self._become(replace(self.state, paused=False))
+            self._set_state(replace(self.state, paused=False))
 
     def flush_cache(self) -> None:
         with self._lock:
             try:
-                self._control(Flush())
+                self._control(FlushCache())
             except StartupError as error:
                 raise RequestError(f"The cache was not flushed. {error}") from None
 
@@ -84,11 +84,11 @@ class Rollouts:
         version = str(self._updates + 1 if version is None else version)
         try:
             model = replace(self.state.model, weights=find(), weight_version=version)
-            self._control(Check(model))
+            self._control(CheckUpdate(model))
         except StartupError as error:
             raise RequestError(f"The weights were not changed. {error}") from None
         else:
-            self._become(replace(self.state, model=model, paused=self.state.paused or pause))
+            self._set_state(replace(self.state, model=model, paused=self.state.paused or pause))
             self._updates += 1
         finally:
             for unused in self._patches.keys() - set(self.state.model.weights.patches):
@@ -128,11 +128,13 @@ class Rollouts:
     def _set_released(self, tags: set[str]) -> None:
         """A KV cache is no use without weights, so it goes with them."""
         self._released = tags
-        self._become(replace(self.state, holds_cache=not tags, holds_weights="weights" not in tags))
+        self._set_state(
+            replace(self.state, holds_cache=not tags, holds_weights="weights" not in tags)
+        )
 
-    def _become(self, state: State, retract: bool = False) -> None:
+    def _set_state(self, state: EngineState, retract: bool = False) -> None:
         self.state = state
-        self._control(Become(state, retract))
+        self._control(SetState(state, retract))
 
 
 def _checked(tags: Tags) -> set[str]:

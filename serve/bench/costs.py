@@ -44,19 +44,19 @@ def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
             used = len(routing.experts.unique())
             return Cost(kernel, flops, moved + used * sum(m.bytes for m in matrices))
         case "attention", queries, cache, batch, *_:
-            pairs, keys = _attended(batch, arguments["window"], arguments.get("sinks", 0))
+            pairs, keys = _attended(batch, arguments["window"], arguments.get("pinned", 0))
             return Cost(kernel, 4 * pairs * queries.shape[1], moved + keys * _token_bytes(cache))
         case "rope_and_store", qkv, _, rope, cache, *_:  # it reads only a few rows of the table
             return Cost(kernel, 0, moved - rope.nbytes + len(qkv) * _token_bytes(cache))
     return Cost(kernel, 0, moved)
 
 
-def _attended(batch: Batch, window: int | None, sinks: int) -> tuple[int, int]:
+def _attended(batch: Batch, window: int | None, pinned: int) -> tuple[int, int]:
     """How many (query, key) pairs there are, and how many different keys."""
     starts = batch.query_starts.unique().cpu().numpy()  # without empty sequences
     seen = batch.positions.cpu().numpy().astype(int) + 1
     if window:
-        seen = seen.clip(max=window + sinks)
+        seen = seen.clip(max=window + pinned)
     # Each query of a sequence sees one key that the queries before it did not.
     return int(seen.sum()), int(seen[starts[:-1]].sum()) + len(seen) - (len(starts) - 1)
 

@@ -14,6 +14,7 @@ from serve.bench.ceilings import Ceilings, measure_ceilings
 from serve.bench.report import format_table
 from serve.bench.timed_kernels import TimedKernels
 from serve.config import Config
+from serve.core.inline import InlineEngine
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
 from serve.kernels.selection import select_kernels
@@ -22,7 +23,6 @@ from serve.models.description import describe_model
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend
 from serve.text.tokenizer import Tokenizer
-from serve.workers.inline import InlineEngine
 from serve.workers.resources import thread_count
 
 _WARM_UP_STEPS = 3

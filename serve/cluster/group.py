@@ -15,7 +15,7 @@ from serve.config import Config
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.errors import EngineError, StartupError
-from serve.workers.orders import Footprint, HoldCache, Measure, Order
+from serve.workers.protocol import AllocateCache, Footprint, MeasureMemory, WorkerCommand
 from serve.workers.worker import Worker
 
 _ANSWER_SECONDS = 0.005
@@ -44,10 +44,10 @@ class Group:
         ours = self._worker.submit(self._part(step, 0))
         return lambda: self._join([ours(), *(each.receive(StepResult) for each in self._followers)])
 
-    def obey(self, order: Order) -> Footprint:
+    def execute(self, command: WorkerCommand) -> Footprint:
         for follower in self._followers:
-            follower.send(order)
-        outcomes = [_obey(self._worker, order)]
+            follower.send(command)
+        outcomes = [_execute(self._worker, command)]
         outcomes += [follower.receive(_Outcome) for follower in self._followers]
         if refusal := next((each.refusal for each in outcomes if each.refusal), None):
             raise StartupError(refusal)
@@ -88,7 +88,7 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
 
     threading.Thread(target=answer, daemon=True).start()
     while True:
-        message = leader.receive(Step, *get_args(Order))
+        message = leader.receive(Step, *get_args(WorkerCommand))
         if isinstance(message, Step):
             answer_step = worker.submit(message)
             answered.clear()
@@ -96,13 +96,13 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
             if not worker.on_gpu:  # the next step would take the core that the answer needs
                 answered.wait(_ANSWER_SECONDS)
         else:
-            leader.send(_obey(worker, message))
+            leader.send(_execute(worker, message))
 
 
-def _obey(worker: Worker, order: Order) -> _Outcome:
+def _execute(worker: Worker, command: WorkerCommand) -> _Outcome:
     try:
-        return _Outcome(worker.obey(order))
+        return _Outcome(worker.execute(command))
     except StartupError as error:
-        if worker.on_gpu and isinstance(order, Measure | HoldCache):
+        if worker.on_gpu and isinstance(command, MeasureMemory | AllocateCache):
             raise EngineError(str(error)) from None  # the others may be waiting in a collective
         return _Outcome(Footprint(), str(error))

@@ -6,11 +6,11 @@ from typing import NoReturn
 
 from serve.cluster.lifeline import Lifeline
 from serve.cluster.messages import Done, Progress, Work
+from serve.core.commands import EngineCommand
+from serve.core.engine_core import EngineCore
 from serve.engine.requests import Constraint, Request, Update
 from serve.errors import StartupError
 from serve.text.grammar import Grammars
-from serve.workers.controls import Control
-from serve.workers.core import Core
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class _Compiled:
 
 
 class Leader:
-    def __init__(self, core: Core, grammars: Grammars, lifeline: Lifeline) -> None:
+    def __init__(self, core: EngineCore, grammars: Grammars, lifeline: Lifeline) -> None:
         self._core, self._engine, self._grammars = core, core.engine, grammars
         self._supervisor, self._inbox = lifeline.supervisor, lifeline.inbox
         self._watched = lifeline.watched
@@ -37,7 +37,7 @@ class Leader:
                 updates = self._engine.step()
             self._report(updates)
 
-    def _take(self, message: Work | _Compiled | Control) -> None:
+    def _take(self, message: Work | _Compiled | EngineCommand) -> None:
         match message:
             case Work(add, abort):
                 for request in add:
@@ -69,7 +69,7 @@ class Leader:
         except Exception as error:  # whatever the cause, it is this request's alone
             self._inbox.put(_Compiled(request, None, f"The grammar did not compile: {error}"))
 
-    def _control(self, command: Control) -> None:
+    def _control(self, command: EngineCommand) -> None:
         refusal = ""
         with self._watched():
             self._report(self._engine.drain())

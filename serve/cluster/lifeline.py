@@ -11,7 +11,7 @@ from typing import Any, get_args
 from serve.cluster.channel import Channel
 from serve.cluster.messages import Beat, Lost, Meet, Start, Work
 from serve.config import Config
-from serve.workers.controls import Control
+from serve.core.commands import EngineCommand
 
 _BEATS_PER_TIMEOUT = 4
 
@@ -38,7 +38,7 @@ class Lifeline:
         threading.Thread(target=self._beat, args=[start.config], daemon=True).start()
         self.inbox.put(start)
         while True:
-            self.inbox.put(self.supervisor.receive(Work, Meet, *get_args(Control)))
+            self.inbox.put(self.supervisor.receive(Work, Meet, *get_args(EngineCommand)))
 
     def _beat(self, config: Config) -> None:
         while time.monotonic() - self._step_began < config.step_timeout:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from serve.cluster.channel import Address
 from serve.config import Config
+from serve.core.commands import EngineState
 from serve.engine.requests import Capacity, Request, Update
 from serve.engine.stats import Stats
-from serve.workers.controls import State
-from serve.workers.orders import Footprint
+from serve.workers.protocol import Footprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Place:
 @dataclass(frozen=True, slots=True)
 class Start:
     config: Config
-    state: State
+    state: EngineState
     streaming: bool
     replica: int
     footprint: Footprint | None  # after a restart, as before: accepted requests must still fit

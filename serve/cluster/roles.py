@@ -12,13 +12,13 @@ from serve.cluster.lifeline import Lifeline
 from serve.cluster.links import join_mesh, open_store
 from serve.cluster.messages import Meet, Place, Ready, Start
 from serve.config import Config
+from serve.core.engine_core import EngineCore
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
 from serve.kernels.selection import choose_device, select_kernels
 from serve.models.mesh import Mesh
 from serve.text.grammar import Grammars
-from serve.workers.core import Core
-from serve.workers.orders import Workers
+from serve.workers.protocol import Workers
 from serve.workers.resources import cpus_for, thread_count
 from serve.workers.worker import Worker
 
@@ -61,7 +61,7 @@ def _take_place(config: Config, place: Place) -> Kernels:
 
 
 def _lead(start: Start, lifeline: Lifeline, workers: Workers) -> NoReturn:
-    core = Core(
+    core = EngineCore(
         start.config,
         start.state,
         workers,

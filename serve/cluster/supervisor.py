@@ -11,11 +11,11 @@ from serve.cluster.ledger import Ledger
 from serve.cluster.messages import Done, Lost, Progress, Ready, Start, Work
 from serve.cluster.replica import News, Replica
 from serve.config import Config
+from serve.core.commands import EngineCommand, EngineState, SetState, Shutdown
 from serve.engine.requests import Capacity, Request, Update
 from serve.engine.stats import Stats
 from serve.errors import EngineError, StartupError
 from serve.models.description import ModelDescription
-from serve.workers.controls import Become, Control, Finish, State
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Supervisor:
         self._hosts = _open_hosts(config)
         self._closing, self._closed = threading.Lock(), False
         self._changed = threading.Condition()  # its lock is over all that follows
-        self._state: State | None = None
+        self._state: EngineState | None = None
         self._ledger = Ledger()
         self._past = Stats()  # the totals of replicas that have ended
         self._cause = self._refusal = ""  # of the latest loss, and of the current control
@@ -53,7 +53,7 @@ class Supervisor:
 
     def load(self, model: ModelDescription) -> None:
         with self._changed:
-            self._state = State(model)
+            self._state = EngineState(model)
             for post in self._posts:
                 self._start(post)
 
@@ -97,13 +97,13 @@ class Supervisor:
             raise EngineError(self.failure)
         return updates
 
-    def control(self, command: Control) -> None:
+    def control(self, command: EngineCommand) -> None:
         """Returns once the replicas have obeyed. Give one command at a time."""
         with self._changed:
             # One that is restarting will be told the state, but would miss any other command.
-            needs_all = not isinstance(command, Become)
+            needs_all = not isinstance(command, SetState)
             self._wait_until_settled(all if needs_all else any)
-            if isinstance(command, Become):
+            if isinstance(command, SetState):
                 self._state = command.state
             self._refusal, restarts = "", self._past.restarts
             self._tell_all(command)
@@ -127,7 +127,7 @@ class Supervisor:
     def _finish(self) -> None:
         with self._changed:
             if self._config.kv_cache_dir and not self.failure:
-                self._tell_all(Finish())
+                self._tell_all(Shutdown())
                 self._changed.wait_for(lambda: self._all_answered, self._config.step_timeout)
             self._fail("The engine was closed.")
 
@@ -144,7 +144,7 @@ class Supervisor:
                     post.up, post.first, post.failed_starts = True, post.first or news, 0
                     self._ledger.replica_up(replica.index, capacity)
                     if self._state:  # it may have changed while the replica was starting
-                        self._tell(post, Become(self._state))
+                        self._tell(post, SetState(self._state))
                 case Done(refusal):
                     post.unanswered -= 1
                     self._refusal = self._refusal or refusal
@@ -186,12 +186,12 @@ class Supervisor:
         if updates:
             self._updates.put(updates)
 
-    def _tell_all(self, command: Control) -> None:
+    def _tell_all(self, command: EngineCommand) -> None:
         for post in self._posts:
             if post.up:
                 self._tell(post, command)
 
-    def _tell(self, post: _Post, command: Control) -> None:
+    def _tell(self, post: _Post, command: EngineCommand) -> None:
         post.unanswered += 1
         post.replica.send(command)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from serve.engine.budget import Pacer, even_share
+from serve.engine.cache.manager import KVManager
+from serve.engine.cache.offload import Offload
 from serve.engine.drafters import Drafter
-from serve.engine.kv_manager import KVManager
-from serve.engine.offload import Offload
 from serve.engine.plan import Plan
 from serve.engine.requests import Constraint, Request, Update
 from serve.engine.scheduler import Scheduler

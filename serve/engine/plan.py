@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from serve.engine.sequence import NO_BLOCK, Sequence
-from serve.engine.steps import Admission, Step
+from serve.engine.steps import NewSequence, Step
 
 
 @dataclass(slots=True)
@@ -14,7 +14,7 @@ class Plan:
     runs: list[int] = field(default_factory=list)  # each one's `run` when it was planned
 
     def admit(self, sequence: Sequence) -> None:
-        self.step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output))
+        self.step.admissions.append(NewSequence(sequence.slot, sequence.request, sequence.output))
 
     def advance(self, sequence: Sequence, room: int) -> None:
         """Compute what the budget and its `room` in blocks allow, and sample if that is all."""

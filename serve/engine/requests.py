@@ -68,8 +68,8 @@ class Capacity:
     max_num_seqs: int
     max_num_batched_tokens: int
     cheap_tokens: int = 0  # a step of up to this many waits for memory more than for arithmetic
-    window: int | None = None  # no layer looks further back than this, except at the sinks
-    sinks: int = 0
+    window: int | None = None  # no layer looks further back than this, except at the pinned tokens
+    pinned: int = 0
 
     @property
     def tokens(self) -> int:
@@ -80,7 +80,7 @@ class Capacity:
         """A windowed sequence gives back the blocks behind it, so it can outgrow the pool."""
         if self.window is None:
             return self.tokens
-        held = self.blocks_for(self.sinks) + self.blocks_for(self.window - 1) + 1
+        held = self.blocks_for(self.pinned) + self.blocks_for(self.window - 1) + 1
         return sys.maxsize if held <= self.num_blocks else self.tokens
 
     def blocks_for(self, tokens: int) -> int:

@@ -7,8 +7,8 @@ budget on closing that gap. Prefill, chunked prefill, prefix hits and decode are
 import time
 from collections.abc import Callable
 
+from serve.engine.cache.manager import KVManager
 from serve.engine.drafters import Drafter
-from serve.engine.kv_manager import KVManager
 from serve.engine.plan import Plan
 from serve.engine.requests import Constraint, Request, Update
 from serve.engine.sequence import NO_SLOT, Sequence

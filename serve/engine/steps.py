@@ -14,7 +14,7 @@ NO_TOKEN = -1  # sampled from logits that were not finite, or that a constraint 
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class NewSequence:
     slot: int
     request: Request
     output: list[int]  # what it had generated before it was preempted
@@ -25,7 +25,7 @@ class Step:
     # Before anything else, these blocks are read out, and then these are written.
     evictions: list[int] = field(default_factory=list)
     restores: dict[int, bytes] = field(default_factory=dict)
-    admissions: list[Admission] = field(default_factory=list)
+    admissions: list[NewSequence] = field(default_factory=list)
     # Flat triples of (slot, index in its block table, block), and of (slot, position, token).
     new_blocks: list[int] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)

@@ -158,9 +158,9 @@ class Kernels(Protocol):
         batch: Batch,
         scale: float,
         window: int | None,
-        sinks: int = 0,
+        pinned: int = 0,
     ) -> Tensor:
-        """Attend to positions up to each query's own: the last `window`, and the first `sinks`.
+        """Attend to positions up to each query's own: the last `window`, and the first `pinned`.
 
         A block that lies between the two may have passed to another sequence.
         """

@@ -27,7 +27,7 @@ class Attention:
     rope: Tensor  # [rows, rotary size]
     scale: float
     window: int | None
-    sinks: int
+    pinned: int
     collectives: Collectives  # among the ranks that divide the heads
 
     def store(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
@@ -36,7 +36,7 @@ class Attention:
         return kernels.rope_and_store(qkv, self.qk_norm, self.rope, cache, batch)
 
     def attend(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        mixed = kernels.attention(queries, cache, batch, self.scale, self.window, self.sinks)
+        mixed = kernels.attention(queries, cache, batch, self.scale, self.window, self.pinned)
         out = kernels.linear(mixed, self.output)
         self.collectives.all_reduce(out)
         return out
@@ -99,7 +99,7 @@ class Head:
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class LogitRows:
     """The tokens that need logits. The others are done once the last layer has their KV."""
 
     rows: Tensor  # [wanted], in the step's batch
@@ -122,12 +122,12 @@ class Decoder:
         batch: Batch,
         caches: Sequence[LayerCache],
         residual: Tensor,
-        wanted: Wanted | None = None,
+        logit_rows: LogitRows | None = None,
     ) -> Tensor:
         """Write the batch's KV, and return [tokens, hidden] for the next stage or for `logits`.
 
         `residual` is what the stage before returned, and is spent. The first stage ignores it.
-        With `wanted`, only those rows are returned, and the pass cannot be captured.
+        With `logit_rows`, only those rows are returned, and the pass cannot be captured.
         """
         collectives, multipliers = self.mesh.collectives, self.spec.multipliers
         if embedding := self.embedding:
@@ -139,9 +139,11 @@ class Decoder:
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
             queries = layer.attention.store(kernels, x, cache, batch)
-            if wanted and layer is self.layers[-1]:
-                queries, residual = (t.index_select(0, wanted.rows) for t in (queries, residual))
-                batch = wanted.batch
+            if logit_rows and layer is self.layers[-1]:
+                queries, residual = (
+                    t.index_select(0, logit_rows.rows) for t in (queries, residual)
+                )
+                batch = logit_rows.batch
             update = layer.attention.attend(kernels, queries, cache, batch)
             x = kernels.add_rms_norm(residual, update, scale, layer.feed_forward_norm)
             update = layer.feed_forward(kernels, x)

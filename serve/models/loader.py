@@ -129,7 +129,7 @@ class Loader:
             rope=rope,
             scale=spec.multipliers.attention,
             window=window,
-            sinks=spec.sinks,
+            pinned=spec.pinned,
             collectives=mesh.collectives if heads.count < heads.size else Alone(),
         )
 

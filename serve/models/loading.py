@@ -28,7 +28,7 @@ def open_weights(
     return Weights(source, packer, FLOAT_TYPES.get(dtype, source.dtype), _BITS[quantization])
 
 
-def rehearse(model: ModelDescription, mesh: Mesh, dtype: str, whole_experts: bool) -> None:
+def validate_weights(model: ModelDescription, mesh: Mesh, dtype: str, whole_experts: bool) -> None:
     """Raise if this rank could not load these weights, or if some are not numbers in `dtype`."""
     source = _open(model, partial(_FiniteCheckpoint, FLOAT_TYPES[dtype]))
     Loader(model.spec, Weights(source, _Discard(), source.dtype, None), mesh, whole_experts).load(1)

@@ -49,7 +49,7 @@ class ModelSpec:
     multipliers: Multipliers
     rope: Rope
     dtype: str  # as the config states it
-    sinks: int = 0  # first positions that stay in view whatever the window
+    pinned: int = 0  # first positions that stay in view whatever the window
 
     @property
     def window(self) -> int | None:
@@ -57,9 +57,9 @@ class ModelSpec:
         windows = [layer.window for layer in self.layers if layer.window]
         return max(windows) if len(windows) == len(self.layers) else None
 
-    def windowed(self, window: int, sinks: int) -> "ModelSpec":
+    def windowed(self, window: int, pinned: int) -> "ModelSpec":
         layers = (replace(each, window=min(each.window or window, window)) for each in self.layers)
-        return replace(self, layers=tuple(layers), sinks=sinks)
+        return replace(self, layers=tuple(layers), pinned=pinned)
 
     @property
     def num_weights(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from serve.kernels.protocol import Batch, Kernels, LayerCache
-from serve.models.decoder import Decoder, Wanted
+from serve.models.decoder import Decoder, LogitRows
 from serve.workers.ragged import Ints, spread
 from serve.workers.slots import Slots
 from serve.workers.transfer import packed_size, upload
@@ -52,8 +52,8 @@ class Forward:
             runs = counts if any_runs else np.ones(tokens, int)  # so each draft is a sequence
             run = self._replay(self.capture_sizes[bucket], token_slots, positions, runs)
         elif self._decoder.head and draws is not None and not decoding:
-            wanted, kept = self._last_tokens(token_slots, positions, counts, draws), draws
-            run = self._eager(token_slots, positions, counts, wanted)
+            logit_rows, kept = self._last_tokens(token_slots, positions, counts, draws), draws
+            run = self._eager(token_slots, positions, counts, logit_rows)
         else:
             run = self._eager(token_slots, positions, counts)
         pipe = self._decoder.mesh.pipe
@@ -64,7 +64,7 @@ class Forward:
             pipe.send(hidden[:tokens])
         return hidden, kept.cumsum()
 
-    def rehearse(self, tokens: int) -> Tensor:
+    def warm_up(self, tokens: int) -> Tensor:
         """Run so many rows of padding, to compile and capture what a real step will need."""
         none = np.zeros(0, int)
         if tokens in self.capture_sizes:
@@ -90,19 +90,21 @@ class Forward:
         return self._captured[size]
 
     def _eager(
-        self, slots: Ints, positions: Ints, counts: Ints, wanted: Wanted | None = None
+        self, slots: Ints, positions: Ints, counts: Ints, logit_rows: LogitRows | None = None
     ) -> Callable[[], Tensor]:
         batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
         residual = self._residual[: len(slots)]
-        return partial(self._decoder.forward, self._kernels, batch, self._caches, residual, wanted)
+        return partial(
+            self._decoder.forward, self._kernels, batch, self._caches, residual, logit_rows
+        )
 
-    def _last_tokens(self, slots: Ints, positions: Ints, counts: Ints, kept: Ints) -> Wanted:
+    def _last_tokens(self, slots: Ints, positions: Ints, counts: Ints, kept: Ints) -> LogitRows:
         sequences, places = spread(kept)
         rows = (counts.cumsum() - kept)[sequences] + places
         batch = self._batch(
             slots[rows], positions[rows], kept, self._token_ids.new_empty(len(rows))
         )
-        return Wanted(upload(self._slots.device, rows)[0], batch)
+        return LogitRows(upload(self._slots.device, rows)[0], batch)
 
     def _batch(
         self,

@@ -92,9 +92,9 @@ class Runner:
         every = {most, *self._forward.capture_sizes, *self._model.kernels.capture_sizes(most)}
         for size in sorted(sizes or every, reverse=True):
             if size <= most or size in self._forward.capture_sizes:
-                hidden = self._forward.rehearse(size)
+                hidden = self._forward.warm_up(size)
                 if self._model.decoder.head:
-                    self._sampler.rehearse(hidden, min(size, self._max_sampled))
+                    self._sampler.warm_up(hidden, min(size, self._max_sampled))
         if self._model.balancer:
             self._model.balancer.discard_counts()
 

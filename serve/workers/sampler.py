@@ -78,7 +78,7 @@ class Sampler:
         ]
         return lambda: [entry for part in parts for entry in part()]
 
-    def rehearse(self, hidden: Tensor, rows: int) -> None:
+    def warm_up(self, hidden: Tensor, rows: int) -> None:
         """Take the memory, and compile the kernels, of the costliest step of that many rows."""
         spare = self._slots.spare
         for count in 0, MAX_LOGPROBS:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from serve.engine.requests import Capacity, Request
-from serve.engine.steps import Admission, Step
+from serve.engine.steps import NewSequence, Step
 from serve.models.rope import Rope
 from serve.workers.ragged import Ints
 from serve.workers.transfer import indexable, upload
@@ -100,7 +100,7 @@ class Slots:
         self.settings[slot] = settings
         self._selection = None
 
-    def _admit(self, admission: Admission) -> None:
+    def _admit(self, admission: NewSequence) -> None:
         slot, request, params = admission.slot, admission.request, admission.request.params
         tokens = np.array(request.prompt + admission.output)
         self.tokens[slot, : len(tokens)] = upload(self.device, tokens)[0]

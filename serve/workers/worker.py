@@ -14,11 +14,18 @@ from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
 from serve.models.description import ModelDescription
 from serve.models.loader import Loader
-from serve.models.loading import open_weights, rehearse
+from serve.models.loading import open_weights, validate_weights
 from serve.models.mesh import Mesh
 from serve.workers.balancer import Balancer
 from serve.workers.memory import Memory
-from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Order
+from serve.workers.protocol import (
+    AllocateCache,
+    Footprint,
+    LoadWeights,
+    MeasureMemory,
+    ValidateWeights,
+    WorkerCommand,
+)
 from serve.workers.runner import LoadedModel, Runner
 
 
@@ -41,10 +48,10 @@ class Worker:
         with self.on_device():
             return self._runner.submit(step)
 
-    def obey(self, order: Order) -> Footprint:
+    def execute(self, command: WorkerCommand) -> Footprint:
         try:
             with self.on_device(), torch.inference_mode():
-                return self._carry_out(order)
+                return self._execute(command)
         except (MemoryError, torch.OutOfMemoryError):
             raise StartupError(self._memory.exhausted) from None
 
@@ -52,16 +59,16 @@ class Worker:
         """Triton launches on the thread's current GPU, which a trainer beside us may change."""
         return torch.cuda.device(self._kernels.device) if self.on_gpu else nullcontext()
 
-    def _carry_out(self, order: Order) -> Footprint:
-        match order:
-            case CheckWeights(model, dtype):
-                rehearse(model, self._mesh, dtype, self._config.enable_expert_parallel)
-            case HoldWeights(model, dtype):
+    def _execute(self, command: WorkerCommand) -> Footprint:
+        match command:
+            case ValidateWeights(model, dtype):
+                validate_weights(model, self._mesh, dtype, self._config.enable_expert_parallel)
+            case LoadWeights(model, dtype):
                 self._drop(weights=True)
                 self._model = self._load(model, dtype) if model else None
-            case Measure(capacity):
+            case MeasureMemory(capacity):
                 return self._measure(capacity)
-            case HoldCache(capacity):
+            case AllocateCache(capacity):
                 self._drop(weights=False)
                 self._runner = self._start_runner(capacity) if capacity else None
         return self._footprint

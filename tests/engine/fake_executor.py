@@ -106,7 +106,7 @@ class FakeExecutor:
 
     def _attended(self, run):
         first = run.start - self.capacity.window + 1 if self.capacity.window else 0
-        return [p for p in range(run.stop) if p >= first or p < self.capacity.sinks]
+        return [p for p in range(run.stop) if p >= first or p < self.capacity.pinned]
 
     def _write(self, runs):
         """A block is written only by the sequence that has it alone, or who first filled it."""
@@ -148,8 +148,8 @@ class FakeExecutor:
 def make_engine(
     blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True, stages=1, **options
 ):
-    window, sinks = options.pop("window", None), options.pop("sinks", 0)
-    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), window, sinks)
+    window, pinned = options.pop("window", None), options.pop("pinned", 0)
+    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), window, pinned)
     executor = FakeExecutor(capacity, depth, stages)
     executor.engine = Engine(executor, caching, **options)
     return executor.engine

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.engine.disk_tier import DiskTier
+from serve.engine.cache.disk_tier import DiskTier
 
 SIZE = 100
 A, B, C = (sha256(name).digest() for name in (b"a", b"b", b"c"))
@@ -91,7 +91,7 @@ def test_a_full_disk_costs_a_miss_and_one_warning(tmp_path, monkeypatch, caplog)
     opened = tier(tmp_path, A)
     with monkeypatch.context() as patch:
         full = lambda *_: os.open("/dev/full", os.O_WRONLY)  # noqa: E731
-        patch.setattr("serve.engine.disk_tier._open_private", full)
+        patch.setattr("serve.engine.cache.disk_tier._open_private", full)
         for key in B, C:
             opened.put(key, contents(key))
     assert [opened.get(key) for key in (A, B)] == [contents(A), None]

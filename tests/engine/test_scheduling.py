@@ -4,9 +4,9 @@ import threading
 import pytest
 
 from serve.engine.budget import Pacer
+from serve.engine.cache.offload import Offload
+from serve.engine.cache.tiers import MemoryTier
 from serve.engine.drafters import NgramDrafter, NgramSettings
-from serve.engine.offload import Offload
-from serve.engine.tiers import MemoryTier
 from tests.engine.fake_executor import (
     VOCABULARY,
     WITH_DRAFTS,
@@ -163,7 +163,7 @@ def test_a_tier_that_hangs_does_not_hold_up_the_queue(monkeypatch):
             unstuck.wait(60)
 
     unstuck, engine = threading.Event(), make_engine(blocks=6)
-    monkeypatch.setattr("serve.engine.offload._READ_PATIENCE", 0.01)
+    monkeypatch.setattr("serve.engine.cache.offload._READ_PATIENCE", 0.01)
     engine.forget_kv(offload := Offload([HangingTier(99, 1)]))
     for id_ in range(2):
         run(engine, make_request(id_, prompt(20, seed=id_), max_tokens=1))

@@ -9,14 +9,14 @@ from functools import partial
 from serve import SamplingParams
 from serve.cluster.ledger import Ledger
 from serve.config import Config
-from serve.engine.offload import Offload
+from serve.engine.cache.offload import Offload
+from serve.engine.cache.tiers import MemoryTier
 from serve.engine.requests import TokenLogprobs
 from serve.engine.sequence import NO_BLOCK
-from serve.engine.tiers import MemoryTier
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
 from serve.models.mesh import Mesh
-from serve.workers.orders import HoldCache, HoldWeights
+from serve.workers.protocol import AllocateCache, LoadWeights
 from serve.workers.worker import Worker
 from tests.checkpoints import save_model
 from tests.engine.fake_executor import (
@@ -62,7 +62,7 @@ class Simulation:
             "caching": rng.random() < 0.8,
             "new_drafter": rng.choice([None, WITH_DRAFTS]),
             "window": rng.choice([None, None, 1, 3, 8]),
-            "sinks": rng.choice([0, 1, 4]),
+            "pinned": rng.choice([0, 1, 4]),
         }
         self.tiered = rng.random() < 0.5
         self.ledger, self.engines, self.seen = Ledger(), {}, Counter()
@@ -180,16 +180,16 @@ class RealSimulation(Simulation):
 
     def new_engine(self, **changes):
         fake = make_engine(**self.options | changes).executor
-        window, sinks = fake.capacity.window, fake.capacity.sinks
+        window, pinned = fake.capacity.window, fake.capacity.pinned
         config = replace(
             self.config,
             block_size=fake.capacity.block_size,
             attention_window=window,
-            attention_sinks=(window and sinks) or None,
+            attention_sinks=(window and pinned) or None,
         )
         worker = Worker(config, CpuKernels(1), Mesh())
-        worker.obey(HoldWeights(describe_model(config), "auto"))
-        worker.obey(HoldCache(fake.capacity))
+        worker.execute(LoadWeights(describe_model(config), "auto"))
+        worker.execute(AllocateCache(fake.capacity))
         fake.submit = lambda step: fake.steps.append(step) or worker.submit(step)
         return fake.engine
 

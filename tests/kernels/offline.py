@@ -84,7 +84,7 @@ class Model:
         scales = empty(outputs, inputs // GROUP_SIZE, dtype=torch.float16)
         return Quantized(codes, scales, self.setup.bits, self.setup.dtype)
 
-    def step(self, tokens, sequences, window=None, sinks=0, top=0):
+    def step(self, tokens, sequences, window=None, pinned=0, top=0):
         kernels, ids, size = self.kernels, empty(tokens), self.setup.heads[2]
         batch = Batch(ids, ids, ids, ids, empty(sequences + 1), empty(257, CONTEXT // 16))
         norm, gains = Norm(empty(HIDDEN, dtype=torch.float32), 1e-6), empty(size, dtype=torch.float)
@@ -94,7 +94,7 @@ class Model:
         qkv = empty(tokens, self.qkv_width, dtype=x.dtype)
         rope = empty(CONTEXT, size, dtype=torch.float32)
         queries = kernels.rope_and_store(qkv, QKNorm(gains, gains, 1e-6), rope, self.cache, batch)
-        kernels.attention(queries, self.cache, batch, 0.1, window, sinks)
+        kernels.attention(queries, self.cache, batch, 0.1, window, pinned)
         kernels.linear(x, self.gate_up)
         routing = kernels.route(empty(tokens, EXPERTS, dtype=x.dtype), 4, True)
         kernels.tally(routing, empty(EXPERTS))

@@ -141,10 +141,10 @@ class AttentionCase:
     LENGTHS = (300, 1, 45)
 
     def __init__(
-        self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary, sinks=0
+        self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary, pinned=0
     ):
         self.shape = heads, kv_heads, head_size
-        self.window, self.sinks = window, sinks
+        self.window, self.pinned = window, pinned
         per_sequence = -(-max(self.LENGTHS) // block_size)
         blocks = per_sequence * len(self.LENGTHS)
         self.cache_shape = CacheShape(blocks, block_size, kv_heads, head_size, dtype)
@@ -178,7 +178,7 @@ class AttentionCase:
             batch = Batch(positions, positions, positions + 5, slots, starts, self.tables)
             qkv = torch.cat([self.qkv[s][start : start + chunk] for s in runs])
             queries = kernels.rope_and_store(qkv, self.norm, self.rope, cache, batch)
-            out = kernels.attention(queries, cache, batch, 0.2, self.window, self.sinks)
+            out = kernels.attention(queries, cache, batch, 0.2, self.window, self.pinned)
             for s, part in zip(runs, out.split(counts), strict=True):
                 outputs[s].append(part.clone())
             start += chunk
@@ -199,7 +199,7 @@ class AttentionCase:
             turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * turns
             x[..., : 2 * pairs] = torch.cat([turned.real, turned.imag], dim=-1)
         mask = torch.ones(q.shape[1], q.shape[1]).triu(1 - (self.window or 10**6)).bool()
-        mask[:, : self.sinks] = True
+        mask[:, : self.pinned] = True
         mask = mask.tril()
         out = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
@@ -237,7 +237,7 @@ def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, ca
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int16], ids=str)
 def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(kernels, dtype):
-    case = AttentionCase(2, 1, 16, 16, dtype, 20, None, 1, sinks=4)
+    case = AttentionCase(2, 1, 16, 16, dtype, 20, None, 1, pinned=4)
 
     def spoil(cache, start):
         for tensor in kernels.cache_tensors(cache):

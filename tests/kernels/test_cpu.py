@@ -33,8 +33,8 @@ def test_any_number_of_threads_gives_the_same_bits(bits):
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (600, 300)])
-def test_threads_that_share_a_long_context_give_the_same_bits_as_one(isa, window, sinks):
+@pytest.mark.parametrize(("window", "pinned"), [(None, 0), (600, 300)])
+def test_threads_that_share_a_long_context_give_the_same_bits_as_one(isa, window, pinned):
     qkv, table = torch.randn(1200, 5 * 16), torch.randperm(75).int()[None]
 
     def last(count):
@@ -46,7 +46,7 @@ def test_threads_that_share_a_long_context_give_the_same_bits_as_one(isa, window
         kernels = CpuKernels(threads, isa)
         cache = kernels.new_cache(CacheShape(75, 16, 1, 16, torch.float16))
         queries = kernels.rope_and_store(qkv.clone(), None, torch.ones(1, 2), cache, last(1200))
-        results.append(kernels.attention(queries[-count:], cache, last(count), 1, window, sinks))
+        results.append(kernels.attention(queries[-count:], cache, last(count), 1, window, pinned))
     assert all(torch.equal(result[-1], results[0][0]) for result in results)
 
 

@@ -82,17 +82,17 @@ def attention_in(dtype, *case, **options):
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention_in_16_bits_is_right_in_both_of_its_tiles(half, window):
-    case = attention_in(half, 7, 1, 80, 16, half, window, "head", 1, sinks=3)
+    case = attention_in(half, 7, 1, 80, 16, half, window, "head", 1, pinned=3)
     for sequence, out in enumerate(case.run(back_end(half), itertools.cycle([44, 254, 1, 1]))):
         close(out, case.expected(sequence), 16 * torch.finfo(half).eps)
 
 
-@pytest.mark.parametrize(("window", "sinks"), [(None, 0), (700, 0), (300, 20)])
+@pytest.mark.parametrize(("window", "pinned"), [(None, 0), (700, 0), (300, 20)])
 def test_a_token_is_the_same_in_a_prefill_and_decoded_by_any_number_of_programs(
-    half, window, sinks, monkeypatch
+    half, window, pinned, monkeypatch
 ):
     monkeypatch.setattr(AttentionCase, "LENGTHS", (1027,))
-    case = attention_in(half, 2, 1, 64, 16, half, window, None, 1, sinks)
+    case = attention_in(half, 2, 1, 64, 16, half, window, None, 1, pinned)
     kernels, step = triton_kernels(batch_invariant=True), {}
     attention = kernels.attention
 

@@ -10,14 +10,14 @@ import torch
 
 from serve import SamplingParams
 from serve.config import Config
+from serve.core.commands import State
+from serve.core.engine_core import EngineCore
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
 from serve.models.mesh import Mesh
 from serve.models.sharding import stage_layers
 from serve.workers.balancer import balance
-from serve.workers.controls import State
-from serve.workers.core import Core
 from serve.workers.worker import Worker
 from tests.checkpoints import load_oracle, oracle_logprobs, random_prompt, save_model, shaken_copy
 
@@ -68,7 +68,7 @@ def on_every_rank(folder, size, work, **options):
 
     def run(rank):
         kernels, mesh = CountingKernels(1), Mesh(rank, size, collectives=Collectives(table, rank))
-        return work(Core(config, State(model), Worker(config, kernels, mesh)).engine, kernels)
+        return work(EngineCore(config, State(model), Worker(config, kernels, mesh)).engine, kernels)
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))

@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from serve import SamplingParams
 from serve.config import Config
+from serve.core.inline import InlineEngine
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.inline import InlineEngine
 from tests.checkpoints import random_prompt, save_model
 from tests.engine.fake_executor import run
 

@@ -125,11 +125,11 @@ class CpuKernels:
         batch: Batch,
         scale: float,
         window: int | None,
-        sinks: int = 0,
+        pinned: int = 0,
     ) -> Tensor:
         out = self._empty(*queries.shape)
         self._runtime.attention(
-            queries.numpy(), cache, *_places(batch), scale, window or 0, sinks, out
+            queries.numpy(), cache, *_places(batch), scale, window or 0, pinned, out
         )
         return from_numpy(out)
 

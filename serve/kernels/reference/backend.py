@@ -142,7 +142,7 @@ class ReferenceKernels:
         batch: Batch,
         scale: float,
         window: int | None,
-        sinks: int = 0,
+        pinned: int = 0,
     ) -> Tensor:
         block_size, heads = cache.shape.block_size, cache.shape.heads
         out = torch.empty_like(queries)
@@ -150,7 +150,7 @@ class ReferenceKernels:
             positions = batch.positions[start:end]
             past = torch.arange(int(positions[-1]) + 1)
             distance = positions[:, None] - past
-            visible = (distance >= 0) & ((distance < (window or len(past))) | (past < sinks))
+            visible = (distance >= 0) & ((distance < (window or len(past))) | (past < pinned))
             seen = past[visible.any(dim=0)]
             places = batch.block_tables[batch.slots[start], seen // block_size], seen % block_size
             q = queries[start:end].double().view(end - start, heads, -1, cache.shape.head_size)

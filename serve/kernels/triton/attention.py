@@ -26,11 +26,11 @@ from serve.kernels.triton.tiles import Tiling
 _NO_SCORE = tl.constexpr(-1e38)  # finite, so that the difference of two is 0 and not NaN
 _HEADER = tl.constexpr(4)  # floats before a stored sum's values: two, and padding to 16 bytes
 _SEARCHED_AT_ONCE = tl.constexpr(256)
-_LENGTHS = ["sequences", "window", "sinks", "max_splits"]
+_LENGTHS = ["sequences", "window", "pinned", "max_splits"]
 
 
 def attend(
-    queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None, sinks: int,
+    queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None, pinned: int,
     tiling: Tiling,
 ) -> Tensor:  # fmt: skip
     """Every call makes the same three launches, if only on empty grids, and so compiles all."""
@@ -39,15 +39,15 @@ def attend(
     group = queries.shape[1] // head_size // kv_heads
     padded_group = triton.next_power_of_2(group)
     context = batch.block_tables.shape[1] * block_size
-    window, sinks = min(window or context, context), min(sinks, context)
+    window, pinned = min(window or context, context), min(pinned, context)
 
     split = tiling.split
-    max_splits = min(triton.cdiv(context, split), (sinks + window) // split + 3)
+    max_splits = min(triton.cdiv(context, split), (pinned + window) // split + 3)
     sum_size = group * (_HEADER.value + head_size)
     scratch, lanes = _plan_splits(queries, sequences * kv_heads, max_splits, sum_size, tiling)
 
     out = torch.empty_like(queries)
-    shared = out, scratch, places_of(batch), sequences, window, sinks, max_splits
+    shared = out, scratch, places_of(batch), sequences, window, pinned, max_splits
     itemsize = max(queries.itemsize, cache.keys.elements.itemsize)
     for decoding in (True, False):
         tile = tiling.attention_tile(decoding, itemsize, head_size)
@@ -78,7 +78,7 @@ def _plan_splits(
 
 @triton.jit(do_not_specialize=[*_LENGTHS, "decoding"])
 def _attention(
-    out, scratch, places, sequences, window, sinks, max_splits, queries, keys, values, scale,
+    out, scratch, places, sequences, window, pinned, max_splits, queries, keys, values, scale,
     decoding, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     """The decoding launch takes the sequences that have one token, and the other the rest."""
@@ -97,7 +97,7 @@ def _attention(
     origin = tl.load(places.positions + start)
     first = origin + tile * ROWS // GROUP
     last = origin + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, length - 1)
-    sight = tl.minimum(origin + rows // GROUP, last), first, last, window, sinks
+    sight = tl.minimum(origin + rows // GROUP, last), first, last, window, pinned
     slot = tl.load(places.slots + start)
 
     if SPLIT is None:
@@ -106,7 +106,7 @@ def _attention(
     else:
         lanes = tl.num_programs(2)
         total = _empty_sum(ROWS, values.padded_size)
-        gap, skipped = _find_gap(0, last + 1, first - window, sinks, SPLIT)
+        gap, skipped = _find_gap(0, last + 1, first - window, pinned, SPLIT)
         for index in range(tl.program_id(2), (last - skipped) // SPLIT + 1, lanes):
             begin = index * SPLIT + tl.where(index * SPLIT < gap, 0, skipped)
             end = tl.minimum(begin + SPLIT, last + 1)
@@ -120,7 +120,7 @@ def _attention(
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def _merge(
-    out, scratch, places, sequences, window, sinks, max_splits, values,
+    out, scratch, places, sequences, window, pinned, max_splits, values,
     GROUP: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     start = tl.load(places.query_starts + tl.program_id(0))
@@ -129,7 +129,7 @@ def _merge(
     rows = tl.arange(0, ROWS)
     cells, live = _find_rows(start, 1, rows, values, GROUP)
     position = tl.load(places.positions + start)
-    _, skipped = _find_gap(0, position + 1, position - window, sinks, SPLIT)
+    _, skipped = _find_gap(0, position + 1, position - window, pinned, SPLIT)
     total = _empty_sum(ROWS, values.padded_size)
     for index in tl.range(0, (position - skipped) // SPLIT + 1, loop_unroll_factor=4):
         sums = _find_sums(scratch, index, max_splits, rows, values, GROUP)
@@ -140,20 +140,20 @@ def _merge(
 @triton.jit
 def _sum_keys(q, keys, values, places, slot, scale, sight, begin, end, KEYS: tl.constexpr):
     """The sum over those of the keys from `begin` to `end` that each row sees."""
-    positions, first, last, window, sinks = sight
+    positions, first, last, window, pinned = sight
     peak, weight, mixed = _empty_sum(q.shape[0], q.shape[1])
-    gap, skipped = _find_gap(begin, end, first - window, sinks, KEYS)
+    gap, skipped = _find_gap(begin, end, first - window, pinned, KEYS)
     for step in range(begin, end - skipped, KEYS):
         start = step + tl.where(step < gap, 0, skipped)
         seen = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
         # Other entries may hold anything, and 0 * NaN would reach every row.
-        live = (seen < end) & ((seen > first - window) | (seen < sinks))
+        live = (seen < end) & ((seen > first - window) | (seen < pinned))
         entries = find_entries(keys, places, slot, seen, tl.program_id(1), live)
         k = load_entries(keys, entries, live).to(q.dtype)
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], KEYS), 0, tl.float32)) * scale
         if (start + KEYS - 1 > first) | (start <= last - window):  # some row misses some key
             behind = positions[:, None] - seen[None, :]
-            visible = (behind >= 0) & ((behind < window) | (seen < sinks)[None, :])
+            visible = (behind >= 0) & ((behind < window) | (seen < pinned)[None, :])
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
@@ -188,9 +188,9 @@ def _find_rows(start, length, rows, pages, GROUP: tl.constexpr):
 
 
 @triton.jit
-def _find_gap(begin, end, last_hidden, sinks, UNIT: tl.constexpr):
-    """Where the whole units between the sinks and the window begin, and how many keys they hold."""
-    gap = tl.maximum((sinks + UNIT - 1) // UNIT * UNIT, begin)
+def _find_gap(begin, end, last_hidden, pinned, UNIT: tl.constexpr):
+    """Where the whole units between pinned tokens and window begin, and their keys in all."""
+    gap = tl.maximum((pinned + UNIT - 1) // UNIT * UNIT, begin)
     resume = tl.minimum(tl.maximum(last_hidden + 1, 0) // UNIT * UNIT, end)
     return gap, tl.maximum(resume - gap, 0)
 

@@ -110,9 +110,9 @@ class TritonKernels:
         batch: Batch,
         scale: float,
         window: int | None,
-        sinks: int = 0,
+        pinned: int = 0,
     ) -> Tensor:
-        return attend(queries, cache, batch, scale, window, sinks, self._tiling)
+        return attend(queries, cache, batch, scale, window, pinned, self._tiling)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         return route(logits, top_k, renormalize, self._tiling)

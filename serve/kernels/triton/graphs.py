@@ -18,7 +18,7 @@ class Graphs:
 
     @torch.inference_mode()  # always, since graphs share state that the first of them makes
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._rehearse(forward)
+        self._warm_up(forward)
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)
         pool = None if sibling is None else sibling.pool()
         collecting = gc.isenabled()
@@ -38,7 +38,7 @@ class Graphs:
 
         return replay
 
-    def _rehearse(self, forward: Callable[[], Tensor]) -> None:
+    def _warm_up(self, forward: Callable[[], Tensor]) -> None:
         """Triton, cuBLAS and NCCL each set something up on first use, which cannot be captured."""
         current = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(current)

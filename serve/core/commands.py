@@ -6,7 +6,7 @@ from serve.models.description import ModelDescription
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class EngineState:
     """What an engine should be doing. One that is restarted is given the same."""
 
     model: ModelDescription
@@ -16,26 +16,26 @@ class State:
 
 
 @dataclass(frozen=True, slots=True)
-class Become:
-    state: State
+class SetState:
+    state: EngineState
     retract: bool = False  # whether running sequences give up their KV
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class CheckUpdate:
     """Refuse these weights if they could not be loaded."""
 
     model: ModelDescription
 
 
 @dataclass(frozen=True, slots=True)
-class Flush:
+class FlushCache:
     """Forget the cached KV, in every tier."""
 
 
 @dataclass(frozen=True, slots=True)
-class Finish:
+class Shutdown:
     """Keep what should outlast the process. Nothing may follow."""
 
 
-Control = Become | Check | Flush | Finish
+EngineCommand = SetState | CheckUpdate | FlushCache | Shutdown

@@ -4,8 +4,8 @@ import sys
 from array import array
 from hashlib import sha256
 
-from serve.engine.block_pool import BlockPool
-from serve.engine.offload import Offload
+from serve.engine.cache.offload import Offload
+from serve.engine.cache.pool import BlockPool
 from serve.engine.requests import Capacity
 from serve.engine.sequence import NO_BLOCK, Sequence
 
@@ -21,7 +21,7 @@ class KVManager:
         self._sink_blocks = self._most_held = sys.maxsize
         self._window = capacity.window or 1
         if capacity.window:
-            self._sink_blocks = capacity.blocks_for(capacity.sinks)
+            self._sink_blocks = capacity.blocks_for(capacity.pinned)
             reach = capacity.blocks_for(capacity.window + capacity.max_num_batched_tokens)
             self._most_held = min(self._sink_blocks + reach + 1, capacity.num_blocks)
 

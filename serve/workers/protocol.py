@@ -9,7 +9,7 @@ from serve.models.description import ModelDescription
 
 
 @dataclass(frozen=True, slots=True)
-class CheckWeights:
+class ValidateWeights:
     """Refuse them if they could not be loaded. Nothing changes."""
 
     model: ModelDescription
@@ -17,7 +17,7 @@ class CheckWeights:
 
 
 @dataclass(frozen=True, slots=True)
-class HoldWeights:
+class LoadWeights:
     """Drop the KV cache and the weights, and load these if any are given."""
 
     model: ModelDescription | None
@@ -25,27 +25,27 @@ class HoldWeights:
 
 
 @dataclass(frozen=True, slots=True)
-class Measure:
+class MeasureMemory:
     """Find how large a KV cache fits beside the weights and the costliest step."""
 
     capacity: Capacity
 
 
 @dataclass(frozen=True, slots=True)
-class HoldCache:
+class AllocateCache:
     """Drop the KV cache, and make an empty one if a capacity is given."""
 
     capacity: Capacity | None
 
 
-Order = CheckWeights | HoldWeights | Measure | HoldCache
+WorkerCommand = ValidateWeights | LoadWeights | MeasureMemory | AllocateCache
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
     """Of the weights that were loaded last."""
 
-    num_blocks: int = 0  # only in answer to `Measure`
+    num_blocks: int = 0  # only in answer to `MeasureMemory`
     block_bytes: int = 0
     dtype: str = ""
     arithmetic: str = ""  # the back end and the precisions, which decide the bits of a result
@@ -56,5 +56,5 @@ class Workers(Executor, Protocol):
 
     on_gpu: bool
 
-    def obey(self, order: Order) -> Footprint:
-        """No step may be in flight. It raises StartupError if the order cannot be carried out."""
+    def execute(self, command: WorkerCommand) -> Footprint:
+        """No step may be in flight. It raises StartupError if the command cannot be carried out."""

@@ -1,6 +1,8 @@
 """An engine with one worker, in the calling process and thread."""
 
 from serve.config import Config
+from serve.core.commands import CheckUpdate, EngineCommand, EngineState, Shutdown
+from serve.core.engine_core import EngineCore
 from serve.engine.loop import Engine
 from serve.engine.requests import Request, Update
 from serve.errors import EngineError, StartupError
@@ -9,8 +11,6 @@ from serve.kernels.selection import select_kernels
 from serve.models.description import ModelDescription
 from serve.models.mesh import Mesh
 from serve.text.grammar import Grammars
-from serve.workers.controls import Check, Control, Finish, State
-from serve.workers.core import Core
 from serve.workers.resources import thread_count
 from serve.workers.worker import Worker
 
@@ -22,7 +22,7 @@ class InlineEngine:
         self, config: Config, model: ModelDescription, kernels: Kernels | None = None
     ) -> None:
         worker = Worker(config, kernels or select_kernels(config, thread_count()), Mesh())
-        self._core: Core | None = Core(config, State(model), worker)
+        self._core: EngineCore | None = EngineCore(config, EngineState(model), worker)
         self._grammars = Grammars(model)
 
     @property
@@ -46,21 +46,21 @@ class InlineEngine:
             self.engine.reset()
             raise
 
-    def control(self, command: Control) -> None:
+    def control(self, command: EngineCommand) -> None:
         self.engine.drain()  # nobody is waiting for what those steps made
         try:
             self._open_core().control(command)
         except BaseException as error:
-            if not isinstance(error, StartupError) and not isinstance(command, Check):
+            if not isinstance(error, StartupError) and not isinstance(command, CheckUpdate):
                 self._core = None  # it is neither as it was nor as it should be
             raise
 
     def close(self) -> None:
         if self._core:
-            self.control(Finish())
+            self.control(Shutdown())
         self._core = None
 
-    def _open_core(self) -> Core:
+    def _open_core(self) -> EngineCore:
         if self._core is None:
             raise EngineError("The engine is closed.")
         return self._core

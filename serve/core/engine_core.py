@@ -7,16 +7,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serve.config import Config
+from serve.core.commands import (
+    CheckUpdate,
+    EngineCommand,
+    EngineState,
+    FlushCache,
+    SetState,
+    Shutdown,
+)
 from serve.engine.budget import Pacer
-from serve.engine.disk_tier import DiskTier
+from serve.engine.cache.disk_tier import DiskTier
+from serve.engine.cache.offload import Offload
+from serve.engine.cache.tiers import MemoryTier, Tier
 from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
-from serve.engine.offload import Offload
 from serve.engine.requests import Capacity
-from serve.engine.tiers import MemoryTier, Tier
 from serve.errors import EngineError, StartupError
-from serve.workers.controls import Become, Check, Control, Finish, Flush, State
-from serve.workers.orders import CheckWeights, Footprint, HoldCache, HoldWeights, Measure, Workers
+from serve.workers.protocol import (
+    AllocateCache,
+    Footprint,
+    LoadWeights,
+    MeasureMemory,
+    ValidateWeights,
+    Workers,
+)
 
 
 class _StepTokens(NamedTuple):
@@ -29,11 +43,11 @@ _CPU_TOKENS, _GPU_TOKENS = _StepTokens(512, 128, 12), _StepTokens(8192, 1024, 12
 _DEFAULT_DISK_GIB = 16
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         config: Config,
-        state: State,
+        state: EngineState,
         workers: Workers,
         *,
         streaming: bool = False,
@@ -49,33 +63,33 @@ class Core:
                 NgramDrafter, NgramSettings.from_config(config.speculative_config)
             )
         dtype = footprint.dtype if footprint else config.dtype
-        workers.obey(HoldWeights(state.model if state.holds_weights else None, dtype))
-        self.footprint = footprint or workers.obey(Measure(self._capacity(1)))
+        workers.execute(LoadWeights(state.model if state.holds_weights else None, dtype))
+        self.footprint = footprint or workers.execute(MeasureMemory(self._capacity(1)))
         self.capacity = workers.capacity = self._capacity(self.footprint.num_blocks)
-        workers.obey(HoldCache(self.capacity if state.holds_cache else None))
+        workers.execute(AllocateCache(self.capacity if state.holds_cache else None))
         pacer = Pacer() if streaming and not config.max_num_batched_tokens else None
         self.engine = Engine(workers, config.enable_prefix_caching, new_drafter, pacer)
         self._start_afresh()
         self._hold(state)
 
-    def control(self, command: Control) -> None:
+    def control(self, command: EngineCommand) -> None:
         """The engine must have been drained. StartupError is a refusal; EngineError, the end."""
         match command:
-            case Become(state, retract):
+            case SetState(state, retract):
                 if retract:
                     self.engine.scheduler.retract()
-                self._become(state)
-            case Check(model):
-                self._workers.obey(CheckWeights(model, self.footprint.dtype))
-            case Flush():
+                self._set_state(state)
+            case CheckUpdate(model):
+                self._workers.execute(ValidateWeights(model, self.footprint.dtype))
+            case FlushCache():
                 self._start_afresh(clear_tiers=True)
-            case Finish():
+            case Shutdown():
                 self.engine.paused = True
                 if self._state.holds_cache:
                     self.engine.save_kv()
                 self.engine.scheduler.kv.offload.close()
 
-    def _become(self, new: State) -> None:
+    def _set_state(self, new: EngineState) -> None:
         old = self._state
         try:
             self._hold(new)
@@ -85,14 +99,14 @@ class Core:
             self._hold(replace(old, holds_weights=False))  # the memory is not back yet
             raise
 
-    def _hold(self, new: State) -> None:
+    def _hold(self, new: EngineState) -> None:
         old, self._state = self._state, new
         reload = (new.model, new.holds_weights) != (old.model, old.holds_weights)
         if reload:
             model = new.model if new.holds_weights else None
-            self._workers.obey(HoldWeights(model, self.footprint.dtype))
+            self._workers.execute(LoadWeights(model, self.footprint.dtype))
         if reload or new.holds_cache != old.holds_cache:
-            self._workers.obey(HoldCache(self.capacity if new.holds_cache else None))
+            self._workers.execute(AllocateCache(self.capacity if new.holds_cache else None))
             self._start_afresh()
         self.engine.paused = new.paused or not new.holds_cache
 
@@ -116,7 +130,7 @@ class Core:
             max_num_batched_tokens=most,
             cheap_tokens=min(tokens.cheap, most),
             window=spec.window,
-            sinks=spec.sinks,
+            pinned=spec.pinned,
         )
 
     def _open_tiers(self) -> list[Tier]:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from serve.engine.cache.tiers import Tier
 from serve.engine.steps import Step, StepResult
-from serve.engine.tiers import Tier
 
 _READ_PATIENCE = 1.0  # seconds for the next block; after it, prefixes are computed instead
 _MAX_BACKLOG = 2**30  # bytes waiting to be written; beyond it a slow disk costs misses, not memory
