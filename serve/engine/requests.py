@@ -25,6 +25,7 @@ class Request:
     priority: int = 0  # lower leaves the queue sooner
     grammar: str | None = None  # what its `Constraint` is compiled from
     output: list[int] = field(default_factory=list)  # from an engine that has since died
+    caller: int = 0  # the same for all the prompts and samples of one call; callers take turns
 
     @property
     def max_length(self) -> int:
