@@ -16,7 +16,8 @@ from serve.kernels.protocol import (
     QKNorm,
 )
 from serve.models.mesh import Mesh
-from serve.models.spec import MixtureSpec, ModelSpec
+from serve.models.sharding import stage_layers
+from serve.models.spec import CacheNeed, MixtureSpec, ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +104,7 @@ class LogitRows:
     """The tokens that need logits. The others are done once the last layer has their KV."""
 
     rows: Tensor  # [wanted], in the step's batch
-    batch: Batch  # of these alone
+    batch: Batch  # of these alone, with the last layer's block tables
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,27 +117,39 @@ class Decoder:
     layers: list[Layer]
     head: Head | None
 
+    @property
+    def layer_indices(self) -> range:
+        """Where `layers` stand among those of the whole model."""
+        return stage_layers(self.spec, self.mesh.stages)[self.mesh.stage]
+
+    @property
+    def cache_needs(self) -> list[CacheNeed]:
+        """Of each of `layers`, on this rank."""
+        needs = self.spec.cache_needs(self.mesh.rank, self.mesh.size)
+        return [needs[index] for index in self.layer_indices]
+
     def forward(
         self,
         kernels: Kernels,
-        batch: Batch,
+        batches: Sequence[Batch],
         caches: Sequence[LayerCache],
         residual: Tensor,
         logit_rows: LogitRows | None = None,
     ) -> Tensor:
         """Write the batch's KV, and return [tokens, hidden] for the next stage or for `logits`.
 
+        Each layer has a cache and a batch. The batches differ only in their block tables.
         `residual` is what the stage before returned, and is spent. The first stage ignores it.
         With `logit_rows`, only those rows are returned, and the pass cannot be captured.
         """
         collectives, multipliers = self.mesh.collectives, self.spec.multipliers
         if embedding := self.embedding:
             residual = kernels.embed(
-                batch.token_ids, embedding.table, embedding.first_id, multipliers.embedding
+                batches[0].token_ids, embedding.table, embedding.first_id, multipliers.embedding
             )
             collectives.all_reduce(residual)
         update, scale = None, multipliers.residual
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for layer, cache, batch in zip(self.layers, caches, batches, strict=True):
             x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
             queries = layer.attention.store(kernels, x, cache, batch)
             if logit_rows and layer is self.layers[-1]:

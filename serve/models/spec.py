@@ -7,6 +7,16 @@ from serve.models.rope import Rope
 
 
 @dataclass(frozen=True, slots=True)
+class CacheNeed:
+    """What one layer keeps of a sequence on one rank: keys and values, for the tokens in view."""
+
+    kv_heads: int
+    head_size: int
+    window: int | None  # None if it sees every earlier token
+    pinned: int  # first positions that stay in view whatever the window
+
+
+@dataclass(frozen=True, slots=True)
 class MixtureSpec:
     experts: int
     top_k: int
@@ -56,6 +66,15 @@ class ModelSpec:
         """The furthest that any layer looks back."""
         windows = [layer.window for layer in self.layers if layer.window]
         return max(windows) if len(windows) == len(self.layers) else None
+
+    def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:
+        """Of every layer, on one of the `ranks` that split it."""
+        from serve.models.sharding import split_heads
+
+        kv_heads = split_heads(self, rank, ranks)[1].count
+        return [
+            CacheNeed(kv_heads, self.head_size, layer.window, self.pinned) for layer in self.layers
+        ]
 
     def windowed(self, window: int, pinned: int) -> "ModelSpec":
         layers = (replace(each, window=min(each.window or window, window)) for each in self.layers)

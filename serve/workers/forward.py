@@ -94,8 +94,9 @@ class Forward:
     ) -> Callable[[], Tensor]:
         batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
         residual = self._residual[: len(slots)]
+        batches = [batch] * len(self._caches)
         return partial(
-            self._decoder.forward, self._kernels, batch, self._caches, residual, logit_rows
+            self._decoder.forward, self._kernels, batches, self._caches, residual, logit_rows
         )
 
     def _last_tokens(self, slots: Ints, positions: Ints, counts: Ints, kept: Ints) -> LogitRows:
