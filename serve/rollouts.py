@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.core.commands import CheckUpdate, EngineCommand, EngineState, FlushCache, SetState
 from serve.errors import RequestError, StartupError
-from serve.models.description import ModelDescription, WeightFiles, find_new_weights
+from serve.models.description import ModelDescription, find_new_weights
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Tags = Iterable[str] | None

@@ -13,12 +13,12 @@ import torch
 from serve.bench.ceilings import Ceilings, measure_ceilings
 from serve.bench.report import format_table
 from serve.bench.timed_kernels import TimedKernels
+from serve.checkpoints.source import FLOAT_TYPES
 from serve.config import Config
 from serve.core.inline import InlineEngine
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
 from serve.kernels.selection import select_kernels
-from serve.models.checkpoint import FLOAT_TYPES
 from serve.models.description import describe_model
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend

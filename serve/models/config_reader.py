@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from serve.checkpoints.hub import read_json
 from serve.errors import StartupError
 from serve.models.families import FAMILIES, Family
-from serve.models.hub import read_json
 from serve.models.rope import read_rope
 from serve.models.spec import LayerSpec, MixtureSpec, ModelSpec, Multipliers
 

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from serve.errors import StartupError
+from serve.checkpoints.dummy import DummyWeights
+from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
+from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.kernels.protocol import Weight
-from serve.models.checkpoint import FLOAT_TYPES, Checkpoint, RandomWeights, TensorSource
 from serve.models.description import ModelDescription
 from serve.models.families import FAMILIES
 from serve.models.loader import Loader
@@ -30,29 +29,16 @@ def open_weights(
 
 def validate_weights(model: ModelDescription, mesh: Mesh, dtype: str, whole_experts: bool) -> None:
     """Raise if this rank could not load these weights, or if some are not numbers in `dtype`."""
-    source = _open(model, partial(_FiniteCheckpoint, FLOAT_TYPES[dtype]))
+    source = _open(model, partial(FiniteCheckpoint, held_as=FLOAT_TYPES[dtype]))
     Loader(model.spec, Weights(source, _Discard(), source.dtype, None), mesh, whole_experts).load(1)
 
 
 def _open(model: ModelDescription, kind: Callable[..., Checkpoint]) -> TensorSource:
     files, patches = model.weights.files, model.weights.patches
     if not files and not patches:
-        return RandomWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+        return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
     renames = FAMILIES[model.spec.family].renames
-    return kind(list(map(Path, files)), list(map(Path, patches)), renames)
-
-
-class _FiniteCheckpoint(Checkpoint):
-    def __init__(self, held_as: torch.dtype, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._held_as = held_as
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        first_time = name in self._unread
-        tensor = super().read(name, *shape)
-        if first_time and not torch.stack(tensor.aminmax()).to(self._held_as).isfinite().all():
-            raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
-        return tensor
+    return kind(model.weights, renames)
 
 
 class _Discard:

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from serve.checkpoints.source import TensorSource
 from serve.kernels.protocol import Experts, Linear, Weight
 from serve.kernels.quantization import quantize
-from serve.models.checkpoint import TensorSource
 from serve.models.sharding import Share
 
 

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from serve.checkpoints.hub import read_json
 from serve.errors import RequestError, StartupError
-from serve.models.hub import read_json
 from serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from serve.checkpoints.hub import read_json
 from serve.engine.requests import Constraint, Request
 from serve.models.description import ModelDescription
-from serve.models.hub import read_json
 from serve.text.defaults import read_eos_token_ids
 from serve.text.tokenizer import Tokenizer
 

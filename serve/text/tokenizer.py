@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from serve.checkpoints.hub import read_json
 from serve.errors import RequestError, StartupError
 from serve.models.config_reader import transformers_config
-from serve.models.hub import read_json
 from serve.sampling_params import unicode_text
 
 Message = Mapping[str, Any]

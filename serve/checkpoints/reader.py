@@ -1,49 +1,28 @@
-"""Tensors by name: from safetensors or PyTorch files, or made up for benchmarks."""
+"""Reads tensors from safetensors or PyTorch files."""
 
 import pickle
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from serve.checkpoints.source import FLOAT_TYPES
+from serve.checkpoints.weight_files import WeightFiles
 from serve.errors import StartupError
-
-FLOAT_TYPES: Mapping[str, torch.dtype] = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
-
-
-class TensorSource(Protocol):
-    dtype: torch.dtype  # of most of its weights
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor may be a view of the file, so copy what is to be kept."""
-
-    def unmap(self) -> None:
-        """Let go of the pages read so far, which would otherwise count as resident memory."""
-
-    def patched_after(self, name: str, other: str) -> bool: ...
-
-    def leave(self, *prefixes: str) -> None:
-        """Tensors whose names start so are for other ranks to read."""
-
-    def check_all_read(self) -> None: ...
 
 
 class Checkpoint:
-    """Each of `patches` replaces some tensors of the files before it."""
+    """The tensors in some files, with parts of their names replaced in the order of `renames`.
 
-    def __init__(self, files: list[Path], patches: list[Path], renames: Mapping[str, str]) -> None:
+    Each of `patches` replaces some tensors of the files before it.
+    """
+
+    def __init__(self, weights: WeightFiles, renames: Mapping[str, str]) -> None:
+        files, patches = list(map(Path, weights.files)), list(map(Path, weights.patches))
         self._patches = patches
         self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._places: dict[str, tuple[Path, str]] = {}  # our name -> the file, and its name there
@@ -103,37 +82,21 @@ class Checkpoint:
             )
 
 
-class RandomWeights:
-    """The same weights on every run and rank, cut from one pool of noise to be quick."""
+class FiniteCheckpoint(Checkpoint):
+    """A checkpoint that refuses a tensor unless all its values are numbers in `held_as`."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self._noise = torch.empty(0, dtype=dtype)
-
-    def __contains__(self, name: str) -> bool:
-        return False
+    def __init__(
+        self, weights: WeightFiles, renames: Mapping[str, str], held_as: torch.dtype
+    ) -> None:
+        super().__init__(weights, renames)
+        self._held_as = held_as
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name.endswith("norm.weight"):
-            return torch.ones(shape, dtype=self.dtype)
-        period, count = 1_000_003, torch.Size(shape).numel()  # a prime, so that rows differ
-        if len(self._noise) < count + period:
-            noise = 0.02 * torch.randn(period, generator=torch.Generator().manual_seed(0))
-            self._noise = noise.to(self.dtype).repeat(count // period + 2)
-        start = zlib.crc32(name.encode()) % period
-        return self._noise[start : start + count].view(shape)
-
-    def unmap(self) -> None:
-        pass
-
-    def patched_after(self, name: str, other: str) -> bool:
-        return False
-
-    def leave(self, *prefixes: str) -> None:
-        pass
-
-    def check_all_read(self) -> None:
-        pass
+        first_time = name in self._unread
+        tensor = super().read(name, *shape)
+        if first_time and not torch.stack(tensor.aminmax()).to(self._held_as).isfinite().all():
+            raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
+        return tensor
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:

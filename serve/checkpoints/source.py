@@ -1,0 +1,35 @@
+"""What loading a model asks of a checkpoint, in whatever format."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES: Mapping[str, torch.dtype] = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+
+
+class TensorSource(Protocol):
+    """A model's tensors by name. It notes which were read, so that none is silently ignored."""
+
+    dtype: torch.dtype  # of most of its weights
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor may be a view of the file, so copy what is to be kept."""
+
+    def unmap(self) -> None:
+        """Let go of the pages read so far, which would otherwise count as resident memory."""
+
+    def patched_after(self, name: str, other: str) -> bool:
+        """Whether `name` comes from a later weight update than `other`."""
+
+    def leave(self, *prefixes: str) -> None:
+        """Tensors whose names start so are for other ranks to read."""
+
+    def check_all_read(self) -> None: ...
