@@ -21,7 +21,7 @@ STEPS = 200
 
 
 class IdleKernels(CpuKernels):
-    def capture_sizes(self, max_rows):
+    def capture_sizes(self, max_rows, decoding):
         return [2**power for power in range(max_rows.bit_length())]
 
     def capture(self, forward):

@@ -25,7 +25,7 @@ Weight: TypeAlias = Tensor | Quantized
 class Batch:
     """One step's tokens: a run of consecutive positions from each of some sequences.
 
-    A run may be empty only where the back end `captures_prompts`.
+    A run may be empty. A back end may skip the work for a kind of run that is ruled out.
     """
 
     token_ids: Tensor  # [tokens]
@@ -34,6 +34,8 @@ class Batch:
     slots: Tensor  # [tokens], rows of block_tables
     query_starts: Tensor  # [sequences + 1], offsets into token_ids
     block_tables: Tensor  # [slots, max_blocks]
+    has_decodes: bool = True  # whether a run may have one token
+    has_prefills: bool = True  # whether a run may have more
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +107,6 @@ class Collectives(Protocol):
 class Kernels(Protocol):
     name: str  # back ends of one name give the same bits
     device: torch.device
-    captures_prompts: bool  # whether one capture serves any division of its rows into sequences
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
         """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""
@@ -186,8 +187,11 @@ class Kernels(Protocol):
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """`linear` with a float32 result."""
 
-    def capture_sizes(self, max_rows: int) -> Sequence[int]:
-        """The row counts, ascending, at which it pays to capture a step."""
+    def capture_sizes(self, max_rows: int, decoding: bool) -> Sequence[int]:
+        """The row counts, ascending, at which it pays to capture a step.
+
+        A `decoding` capture serves only runs of one token. The others serve any runs.
+        """
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster `forward`, which must call only kernels, on tensors that stay put.

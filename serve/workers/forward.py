@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +17,16 @@ from serve.workers.slots import Slots
 from serve.workers.transfer import packed_size, upload
 
 
+class Bucket(NamedTuple):
+    """The shape of a captured pass. A step is padded to the smallest one that holds it."""
+
+    rows: int
+    decoding: bool  # whether it serves only runs of one token
+
+
 class Forward:
+    """Stages a step's tokens at fixed addresses, and runs this rank's layers on them."""
+
     def __init__(
         self,
         kernels: Kernels,
@@ -23,12 +34,18 @@ class Forward:
         caches: Sequence[LayerCache],
         slots: Slots,
         residual: Tensor,
-        capture_sizes: Sequence[int],
+        buckets: Sequence[Bucket],
+        padding_run: int,
     ) -> None:
-        """`residual` has a row for each token of the largest step."""
-        self.capture_sizes = capture_sizes
+        """`residual` has a row for each token of the largest step.
+
+        Rows of padding form sequences of up to `padding_run` tokens, which fit the spare block.
+        """
         self._kernels, self._decoder, self._caches, self._slots = kernels, decoder, caches, slots
-        self._captured: dict[int, Callable[[], Tensor]] = {}
+        self._decode_buckets = sorted(bucket for bucket in buckets if bucket.decoding)
+        self._mixed_buckets = sorted(bucket for bucket in buckets if not bucket.decoding)
+        self._padding_run = padding_run
+        self._captured: dict[Bucket, Callable[[], Tensor]] = {}
         # Inputs stay at fixed addresses, which captured passes read.
         self._residual = residual
         self._token_ids = torch.zeros(len(residual), dtype=torch.int32, device=slots.device)
@@ -45,17 +62,17 @@ class Forward:
         if tokens > len(counts):
             sequences, places = spread(counts)
             token_slots, positions = slots[sequences], starts[sequences] + places
-        bucket = bisect_left(self.capture_sizes, tokens)
-        decoding = draws is not None and sum(draws.tolist()) == tokens
-        any_runs, kept = self._kernels.captures_prompts, counts
-        if bucket < len(self.capture_sizes) and (decoding or any_runs):
-            runs = counts if any_runs else np.ones(tokens, int)  # so each draft is a sequence
-            run = self._replay(self.capture_sizes[bucket], token_slots, positions, runs)
+        decoding, kept = draws is not None and sum(draws.tolist()) == tokens, counts
+        if decoding and (bucket := _smallest(self._decode_buckets, tokens)):
+            # Each draft is a sequence of its own, so that its context is split like any other.
+            run = self._replay(bucket, token_slots, positions, np.ones(tokens, int))
+        elif bucket := _smallest(self._mixed_buckets, tokens):
+            run = self._replay(bucket, token_slots, positions, counts)
         elif self._decoder.head and draws is not None and not decoding:
             logit_rows, kept = self._last_tokens(token_slots, positions, counts, draws), draws
-            run = self._eager(token_slots, positions, counts, logit_rows)
+            run = self._pass(self._stage(token_slots, positions, counts), logit_rows)
         else:
-            run = self._eager(token_slots, positions, counts)
+            run = self._pass(self._stage(token_slots, positions, counts))
         pipe = self._decoder.mesh.pipe
         if not self._decoder.embedding:
             pipe.receive(self._residual[:tokens])
@@ -64,37 +81,44 @@ class Forward:
             pipe.send(hidden[:tokens])
         return hidden, kept.cumsum()
 
-    def warm_up(self, tokens: int) -> Tensor:
-        """Run so many rows of padding, to compile and capture what a real step will need."""
+    def warm_up(self, bucket: Bucket) -> Tensor:
+        """Run only padding, to compile what such a step needs, and to capture it if it is ours."""
         none = np.zeros(0, int)
-        if tokens in self.capture_sizes:
-            return self._replay(tokens, none, none, none)()
-        spare = np.full(tokens, self._slots.spare)
-        return self._eager(spare, np.zeros(tokens, int), np.ones(tokens, int))()
+        if bucket in self._decode_buckets or bucket in self._mixed_buckets:
+            return self._replay(bucket, none, none, none)()
+        return self._pass(_general(self._stage(*self._pad(bucket, none, none, none)), bucket))()
 
     def forget_captures(self) -> None:
         self._captured.clear()
 
     def _replay(
-        self, size: int, slots: Ints, positions: Ints, counts: Ints
+        self, bucket: Bucket, slots: Ints, positions: Ints, counts: Ints
     ) -> Callable[[], Tensor]:
-        """Each row of padding is a sequence, and empty sequences make up their number to `size`."""
-        counts = _padded(counts, len(counts) + size - len(slots), 1)
-        forward = self._eager(
-            _padded(slots, size, self._slots.spare),
-            _padded(positions, size, 0),
-            _padded(counts, size, 0),
-        )
-        if size not in self._captured:
-            self._captured[size] = self._kernels.capture(forward)
-        return self._captured[size]
+        batch = self._stage(*self._pad(bucket, slots, positions, counts))
+        if bucket not in self._captured:
+            self._captured[bucket] = self._kernels.capture(self._pass(_general(batch, bucket)))
+        return self._captured[bucket]
 
-    def _eager(
-        self, slots: Ints, positions: Ints, counts: Ints, logit_rows: LogitRows | None = None
-    ) -> Callable[[], Tensor]:
-        batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
-        residual = self._residual[: len(slots)]
-        batches = [batch] * len(self._caches)
+    def _pad(
+        self, bucket: Bucket, slots: Ints, positions: Ints, counts: Ints
+    ) -> tuple[Ints, Ints, Ints]:
+        """Fill the bucket's rows with runs in the spare slot, and its sequences with empty runs."""
+        rows, spare = bucket.rows, self._slots.spare
+        run = 1 if bucket.decoding else self._padding_run
+        if missing := rows - len(slots):
+            padding = np.arange(missing)
+            slots = np.append(slots, np.full(missing, spare))
+            positions = np.append(positions, padding % run)
+            counts = np.append(counts, np.bincount(padding // run))
+        if empty := min(rows, spare + -(-rows // run)) - len(counts):
+            counts = np.append(counts, np.zeros(empty, int))
+        return slots, positions, counts
+
+    def _stage(self, slots: Ints, positions: Ints, counts: Ints) -> Batch:
+        return self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
+
+    def _pass(self, batch: Batch, logit_rows: LogitRows | None = None) -> Callable[[], Tensor]:
+        residual, batches = self._residual[: len(batch.slots)], [batch] * len(self._caches)
         return partial(
             self._decoder.forward, self._kernels, batches, self._caches, residual, logit_rows
         )
@@ -126,10 +150,16 @@ class Forward:
         )
         # Read on the device, where the previous step may not yet have written them.
         self._slots.read_tokens(at_slots, at_positions, into=token_ids)
-        return Batch(
-            token_ids, at_positions, rope_rows, at_slots, query_starts, self._slots.block_tables
-        )
+        runs, tables = counts.tolist(), self._slots.block_tables
+        kinds = 1 in runs, max(runs, default=0) > 1
+        return Batch(token_ids, at_positions, rope_rows, at_slots, query_starts, tables, *kinds)
 
 
-def _padded(values: Ints, size: int, fill: int) -> Ints:
-    return np.append(values, np.full(size - len(values), fill)) if size > len(values) else values
+def _smallest(buckets: Sequence[Bucket], rows: int) -> Bucket | None:
+    index = bisect_left(buckets, (rows,))
+    return buckets[index] if index < len(buckets) else None
+
+
+def _general(batch: Batch, bucket: Bucket) -> Batch:
+    """The batch as it stands for every step that fits the bucket."""
+    return replace(batch, has_decodes=True, has_prefills=not bucket.decoding)

@@ -14,7 +14,7 @@ from serve.models.decoder import Decoder
 from serve.models.sharding import split_heads
 from serve.workers.balancer import Balancer
 from serve.workers.blocks import Blocks
-from serve.workers.forward import Forward
+from serve.workers.forward import Bucket, Forward
 from serve.workers.ragged import Ints, spread
 from serve.workers.sampler import Sampled, Sampler
 from serve.workers.slots import Slots
@@ -48,10 +48,17 @@ class Runner:
         caches, self._blocks = model.new_caches(capacity.num_blocks + 1, capacity.block_size)
         max_tokens = capacity.max_num_batched_tokens
         self._max_sampled = min(max(capacity.max_num_seqs, capacity.cheap_tokens), max_tokens)
-        sizes = () if eager else kernels.capture_sizes(self._max_sampled)
-        shape = max([max_tokens, *sizes]), spec.hidden_size
+        self._buckets = [
+            Bucket(rows, decoding)
+            for decoding, most in ((True, self._max_sampled), (False, max_tokens))
+            for rows in (() if eager else kernels.capture_sizes(most, decoding))
+        ]
+        shape = max([max_tokens, *(bucket.rows for bucket in self._buckets)]), spec.hidden_size
         residual = torch.zeros(shape, dtype=model.activation_dtype, device=kernels.device)
-        self._forward = Forward(kernels, decoder, caches, self._slots, residual, sizes)
+        padding_run = min(capacity.block_size, model.max_length)
+        self._forward = Forward(
+            kernels, decoder, caches, self._slots, residual, self._buckets, padding_run
+        )
         self._sampler = Sampler(kernels, decoder, self._slots)
 
     @torch.inference_mode()
@@ -85,24 +92,29 @@ class Runner:
         samples = self._sample(step, hidden, slots, ends, starts + counts, draws)
         return lambda: StepResult(*samples(), [wait() for wait in scores], evicted(), expert_tokens)
 
-    @torch.inference_mode()
-    def warm_up(self, sizes: Sequence[int] | None = None) -> None:
+    def warm_up(self) -> None:
         """Compile and capture all that steps will need. Later captures reuse the first's memory."""
         most = self._capacity.max_num_batched_tokens
-        every = {most, *self._forward.capture_sizes, *self._model.kernels.capture_sizes(most)}
-        for size in sorted(sizes or every, reverse=True):
-            if size <= most or size in self._forward.capture_sizes:
-                hidden = self._forward.warm_up(size)
-                if self._model.decoder.head:
-                    self._sampler.warm_up(hidden, min(size, self._max_sampled))
-        if self._model.balancer:
-            self._model.balancer.discard_counts()
+        # Kernels choose their tiles by size, and no choice spans less than a doubling.
+        sizes = {most, *(2**power for power in range(most.bit_length()))}
+        eager = sizes - {bucket.rows for bucket in self._buckets if not bucket.decoding}
+        buckets = [*self._buckets, *(Bucket(rows, decoding=False) for rows in eager)]
+        self._warm_up(sorted(buckets, reverse=True), sampled=sizes)
 
     def run_worst_case(self) -> None:
         """So that the memory which it leaves free can go to the KV cache."""
         # The largest step comes last, since a capture gives PyTorch's cached memory back.
-        for size in *self._forward.capture_sizes[-1:], self._capacity.max_num_batched_tokens:
-            self.warm_up([size])
+        largest = Bucket(self._capacity.max_num_batched_tokens, decoding=False)
+        self._warm_up([*sorted(self._buckets)[-1:], largest], sampled={largest.rows})
+
+    @torch.inference_mode()
+    def _warm_up(self, buckets: Sequence[Bucket], sampled: set[int]) -> None:
+        for bucket in buckets:
+            hidden = self._forward.warm_up(bucket)
+            if self._model.decoder.head and bucket.rows in sampled:
+                self._sampler.warm_up(hidden, min(bucket.rows, self._max_sampled))
+        if self._model.balancer:
+            self._model.balancer.discard_counts()
 
     def _sample(
         self, step: Step, hidden: Tensor, slots: Ints, ends: Ints, lengths: Ints, draws: Ints

@@ -59,7 +59,7 @@ class Slots:
         count, max_blocks = self.spare + 1, -(-max_length // capacity.block_size)
         self.tokens = torch.empty(count, max_length + 1, dtype=torch.int32, device=device)
         self.block_tables = torch.zeros(count, max_blocks, dtype=torch.int32, device=device)
-        self.tokens[self.spare, 0] = 0
+        self.tokens[self.spare] = 0
         self.block_tables[self.spare, 0] = capacity.num_blocks
         self.rope_offsets = np.zeros(count, np.int32)
         self.settings = np.zeros(count, _SETTINGS)

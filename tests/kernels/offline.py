@@ -106,7 +106,7 @@ class Model:
 
     def warm_up(self):
         """The least that a server does: its smallest step and its largest, of any one kind."""
-        for tokens in (self.kernels.capture_sizes(MAX_TOKENS)[0], MAX_TOKENS):
+        for tokens in (self.kernels.capture_sizes(MAX_TOKENS, True)[0], MAX_TOKENS):
             self.step(tokens, tokens)
 
     def serve(self):

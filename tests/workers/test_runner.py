@@ -33,18 +33,21 @@ HOST_READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "re
 class Bucketed(CpuKernels):
     """Replays what it captured, at a GPU's kind of sizes."""
 
-    captures_prompts = False
-
     def __init__(self):
         super().__init__(1)
         self.captured = 0
 
-    def capture_sizes(self, max_rows):
-        return [4, 16]
+    def capture_sizes(self, max_rows, decoding):
+        return [4, 16] if decoding else []
 
     def capture(self, forward):
         self.captured += 1
         return super().capture(forward)
+
+
+class BucketedPrompts(Bucketed):
+    def capture_sizes(self, max_rows, decoding):
+        return [4] if decoding else [8, 40]
 
 
 class NoHostReads(TorchFunctionMode):
@@ -114,6 +117,17 @@ def test_padded_replays_two_in_flight_change_nothing_and_warm_up_captures_them_a
     assert kernels.captured == 2
     assert results(run(engine, *requests(7))) == results(expected)
     assert kernels.captured == 2
+
+
+@pytest.mark.parametrize("block_size", [1, 16])
+def test_padded_replays_of_steps_that_hold_prompts_change_nothing(folder, block_size):
+    expected = run(engine_for(folder, CpuKernels(1), 1, enforce_eager=True), *requests(7))
+    kernels = BucketedPrompts()
+    engine = engine_for(folder, kernels, 2, block_size=block_size)
+    engine.executor._runner.warm_up()
+    kernels.attention = None  # so only a replay can run a step
+    assert results(run(engine, *requests(7))) == results(expected)
+    assert kernels.captured == 3
 
 
 def test_launching_a_step_reads_nothing_from_the_device(folder, monkeypatch):

@@ -32,7 +32,6 @@ _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 
 class CpuKernels:
     device = torch.device("cpu")
-    captures_prompts = True
 
     def __init__(
         self, threads: int, instruction_set: str | None = None, exact: bool = True
@@ -172,9 +171,9 @@ class CpuKernels:
             self._runtime, self._extension.Exchange(descriptor, rank, size), self._empty
         )
 
-    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+    def capture_sizes(self, max_rows: int, decoding: bool) -> Sequence[int]:
         # Every size, since a padding row would cost as much as a real one.
-        return range(1, min(max_rows, _MAX_CAPTURED_ROWS) + 1)
+        return () if decoding else range(1, min(max_rows, _MAX_CAPTURED_ROWS) + 1)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._runtime.begin_recording()

@@ -57,7 +57,6 @@ class _Cache:
 class ReferenceKernels:
     name = "reference"
     device = torch.device("cpu")
-    captures_prompts = False
 
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
@@ -182,7 +181,7 @@ class ReferenceKernels:
     def tally(self, routing: Routing, counts: Tensor) -> None:
         counts += routing.experts.flatten().bincount(minlength=len(counts))
 
-    def capture_sizes(self, max_rows: int) -> Sequence[int]:
+    def capture_sizes(self, max_rows: int, decoding: bool) -> Sequence[int]:
         return ()
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -24,7 +24,7 @@ from serve.kernels.triton.cache import Cache, new_pages, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
 from serve.kernels.triton.graphs import Graphs
 from serve.kernels.triton.products import multiply
-from serve.kernels.triton.tiles import Tiling
+from serve.kernels.triton.tiles import Tiling, next_power_of_2
 from serve.kernels.triton.weights import Matrix, pack
 
 
@@ -36,8 +36,6 @@ class _Linear:
 
 
 class TritonKernels:
-    captures_prompts = False
-
     def __init__(self, device: torch.device, tiling: Tiling, batch_invariant: bool) -> None:
         # Unless this is set, Triton 3.9 warns, and 3.10 stops fusing multiply-adds.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -131,10 +129,13 @@ class TritonKernels:
     def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
         return sampling.logprobs(logits, token_ids, count, self._tiling)
 
-    def capture_sizes(self, max_rows: int) -> Sequence[int]:
-        most = min(max_rows, self._tiling.max_captured_rows)
-        buckets = 1, 2, 4, *range(8, 64, 8), *range(64, most, 16)
-        return [*(size for size in buckets if size < most), most]
+    def capture_sizes(self, max_rows: int, decoding: bool) -> Sequence[int]:
+        """From 64 rows on, padding adds at most an eighth."""
+        tiling, sizes = self._tiling, [1 if decoding else 8]
+        most = min(max_rows, tiling.max_captured_decodes if decoding else tiling.max_captured_rows)
+        while (size := sizes[-1]) < most:
+            sizes.append(size + max(min(size, 8), next_power_of_2(size + 1) // 16))
+        return [*sizes[:-1], most]
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(forward) if self._graphs else forward

@@ -13,6 +13,10 @@ _FEW_ROWS = 32  # up to here a product only streams its weights
 _LOGITS_AT_ONCE = 8192
 
 
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class Tile(NamedTuple):
     rows: int
     columns: int  # outputs of a product, or keys in attention
@@ -45,7 +49,8 @@ class Tiling:
     programs: int = 512  # enough to fill the chip
     row_elements: int = 1024  # narrower rows share a program
     logit_elements: int = 1024
-    max_captured_rows: int = 512
+    max_captured_decodes: int = 512
+    max_captured_rows: int = 2048  # a longer step takes the device longer than its launches take
     batch_invariant: bool = False
 
     def product_tile(self, rows: int, itemsize: int) -> Tile:
@@ -110,7 +115,8 @@ INTERPRETER = Tiling(
     programs=8,
     row_elements=2**14,
     logit_elements=2**17,
-    max_captured_rows=8,
+    max_captured_decodes=8,
+    max_captured_rows=16,
 )
 
 
