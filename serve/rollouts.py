@@ -1,4 +1,4 @@
-"""A trainer's hold on a running engine: pause it, change its weights, borrow its memory."""
+"""What a trainer can do to a running engine: pause it, change its weights, borrow its memory."""
 
 import itertools
 import tempfile
@@ -21,7 +21,10 @@ _TAGS = ("kv_cache", "weights", "cuda_graph")  # graphs come and go with the KV 
 
 
 class Rollouts:
-    """Every method blocks until the engine has obeyed, and raises RequestError to refuse."""
+    """Turns a trainer's calls into engine commands, and keeps the state that they ask for.
+
+    Every method blocks until the engine is done, and raises RequestError to refuse.
+    """
 
     def __init__(
         self, config: Config, model: ModelDescription, control: Callable[[EngineCommand], None]

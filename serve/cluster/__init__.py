@@ -1,1 +1,1 @@
-"""Workers as processes: starting them, joining them into replicas, and outliving them."""
+"""Workers as processes: starting them, joining them into replicas, and restarting them."""

@@ -12,19 +12,24 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("<Q")
-_GREETING = struct.Struct("<32sI")  # the secret, and the caller's rank
-_GREETING_SECONDS = 5
+_HANDSHAKE = struct.Struct("<32sI")  # the secret, and the caller's rank
+_HANDSHAKE_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """Where a `Listener` is, and the secret that it asks for."""
+
     host: str
     port: int
-    secret: str  # only those who were given the address get in
+    secret: str
 
 
 class Channel:
-    """Any thread may send, and one receives. Both raise EOFError once the other side is gone."""
+    """One end of a connection that carries dataclasses.
+
+    Any thread may send, and one receives. Both raise EOFError once the other side is gone.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._reader = connection, connection.makefile("rb")
@@ -85,40 +90,41 @@ class Channel:
         return data
 
 
-class Door:
-    """Listens only until the expected ranks have come in."""
+class Listener:
+    """A port that accepts the expected ranks, if they know its secret, and then closes."""
 
     def __init__(self, host: str) -> None:
-        self._listener = listen(host)
-        self.address = Address(host, self._listener.getsockname()[1], token_hex(16))
+        self._socket = listen(host)
+        self.address = Address(host, self._socket.getsockname()[1], token_hex(16))
 
-    def admit(self, ranks: range, timeout: float | None = None) -> list[Channel]:
+    def accept(self, ranks: range, timeout: float | None = None) -> list[Channel]:
         channels: dict[int, Channel] = {}
-        with self._listener:
-            self._listener.settimeout(timeout)
+        with self._socket:
+            self._socket.settimeout(timeout)
             while len(channels) < len(ranks):
-                connection, _ = self._listener.accept()
-                if (rank := self._greet(connection)) in ranks:
+                connection, _ = self._socket.accept()
+                if (rank := self._authenticate(connection)) in ranks:
                     channels[rank] = Channel(connection)
                 else:
                     connection.close()
         return [channels[rank] for rank in ranks]
 
-    def _greet(self, connection: socket.socket) -> int:
-        greeting = b""
-        connection.settimeout(_GREETING_SECONDS)
+    def _authenticate(self, connection: socket.socket) -> int:
+        """The caller's rank, or -1 if it lacks the secret."""
+        handshake = b""
+        connection.settimeout(_HANDSHAKE_SECONDS)
         with suppress(OSError):
-            while part := connection.recv(_GREETING.size - len(greeting)):
-                if len(greeting := greeting + part) == _GREETING.size:
-                    secret, rank = _GREETING.unpack(greeting)
+            while part := connection.recv(_HANDSHAKE.size - len(handshake)):
+                if len(handshake := handshake + part) == _HANDSHAKE.size:
+                    secret, rank = _HANDSHAKE.unpack(handshake)
                     connection.settimeout(None)
                     return rank if hmac.compare_digest(secret, self.address.secret.encode()) else -1
         return -1
 
 
-def dial(address: Address, rank: int) -> socket.socket:
+def connect(address: Address, rank: int) -> socket.socket:
     connection = socket.create_connection((address.host, address.port))
-    connection.sendall(_GREETING.pack(address.secret.encode(), rank))
+    connection.sendall(_HANDSHAKE.pack(address.secret.encode(), rank))
     return connection
 
 

@@ -22,12 +22,14 @@ _ANSWER_SECONDS = 0.005
 
 
 @dataclass(frozen=True, slots=True)
-class _Outcome:
+class _WorkerResult:
     footprint: Footprint
     refusal: str = ""
 
 
-class Group:
+class WorkerGroup:
+    """The leader's own worker and its followers, behind the interface of one worker."""
+
     capacity: Capacity
 
     def __init__(self, config: Config, worker: Worker, followers: Sequence[Channel]) -> None:
@@ -48,7 +50,7 @@ class Group:
         for follower in self._followers:
             follower.send(command)
         outcomes = [_execute(self._worker, command)]
-        outcomes += [follower.receive(_Outcome) for follower in self._followers]
+        outcomes += [follower.receive(_WorkerResult) for follower in self._followers]
         if refusal := next((each.refusal for each in outcomes if each.refusal), None):
             raise StartupError(refusal)
         footprints = [outcome.footprint for outcome in outcomes]
@@ -76,7 +78,10 @@ class Group:
 
 
 def follow(worker: Worker, leader: Channel) -> NoReturn:
-    """Answers on the side, since the leader may be sending the next step and not yet reading."""
+    """The loop of every rank but the leader: run what it sends, and answer.
+
+    Another thread answers, since the leader may be sending the next step and not yet reading.
+    """
     answers: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
     answered = threading.Event()
 
@@ -99,10 +104,10 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
             leader.send(_execute(worker, message))
 
 
-def _execute(worker: Worker, command: WorkerCommand) -> _Outcome:
+def _execute(worker: Worker, command: WorkerCommand) -> _WorkerResult:
     try:
-        return _Outcome(worker.execute(command))
+        return _WorkerResult(worker.execute(command))
     except StartupError as error:
         if worker.on_gpu and isinstance(command, MeasureMemory | AllocateCache):
             raise EngineError(str(error)) from None  # the others may be waiting in a collective
-        return _Outcome(Footprint(), str(error))
+        return _WorkerResult(Footprint(), str(error))

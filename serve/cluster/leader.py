@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn
 
-from serve.cluster.lifeline import Lifeline
-from serve.cluster.messages import Done, Progress, Work
+from serve.cluster.messages import AbortRequests, AddRequests, CommandResult, EngineOutputs
+from serve.cluster.supervisor_link import SupervisorLink
 from serve.core.commands import EngineCommand
 from serve.core.engine_core import EngineCore
 from serve.engine.requests import Constraint, Request, Update
@@ -14,38 +14,45 @@ from serve.text.grammar import Grammars
 
 
 @dataclass(frozen=True, slots=True)
-class _Compiled:
+class _CompiledGrammar:
+    """A request that is back from the compiler, with its constraint or an error."""
+
     request: Request
     constraint: Constraint | None
     error: str = ""
 
 
 class Leader:
-    def __init__(self, core: EngineCore, grammars: Grammars, lifeline: Lifeline) -> None:
+    """Runs a replica's engine for the supervisor. Grammars compile beside it, on threads."""
+
+    def __init__(self, core: EngineCore, grammars: Grammars, link: SupervisorLink) -> None:
         self._core, self._engine, self._grammars = core, core.engine, grammars
-        self._supervisor, self._inbox = lifeline.supervisor, lifeline.inbox
-        self._watched = lifeline.watched
+        self._supervisor, self._inbox = link.channel, link.inbox
+        self._step_deadline = link.step_deadline
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammars")
         self._compiling: set[int] = set()
 
     def run(self) -> NoReturn:
         while True:
             while not self._engine.busy or not self._inbox.empty():
-                self._take(self._inbox.get())
+                self._handle(self._inbox.get())
                 self._report([])
-            with self._watched():
+            with self._step_deadline():
                 updates = self._engine.step()
             self._report(updates)
 
-    def _take(self, message: Work | _Compiled | EngineCommand) -> None:
+    def _handle(
+        self, message: AddRequests | AbortRequests | _CompiledGrammar | EngineCommand
+    ) -> None:
         match message:
-            case Work(add, abort):
-                for request in add:
+            case AddRequests(requests):
+                for request in requests:
                     self._add(request)
-                for request_id in abort:
+            case AbortRequests(ids):
+                for request_id in ids:
                     self._compiling.discard(request_id)
                     self._engine.abort(request_id)
-            case _Compiled(request, constraint, error):
+            case _CompiledGrammar(request, constraint, error):
                 if request.id not in self._compiling:
                     return
                 self._compiling.remove(request.id)
@@ -65,20 +72,22 @@ class Leader:
 
     def _compile(self, request: Request) -> None:
         try:
-            self._inbox.put(_Compiled(request, self._grammars.constraint(request)))
+            self._inbox.put(_CompiledGrammar(request, self._grammars.constraint(request)))
         except Exception as error:  # whatever the cause, it is this request's alone
-            self._inbox.put(_Compiled(request, None, f"The grammar did not compile: {error}"))
+            self._inbox.put(
+                _CompiledGrammar(request, None, f"The grammar did not compile: {error}")
+            )
 
     def _control(self, command: EngineCommand) -> None:
         refusal = ""
-        with self._watched():
+        with self._step_deadline():
             self._report(self._engine.drain())
             try:
                 self._core.control(command)
             except StartupError as error:
                 refusal = str(error)
         self._report([])
-        self._supervisor.send(Done(refusal))
+        self._supervisor.send(CommandResult(refusal))
 
     def _report(self, updates: list[Update]) -> None:
-        self._supervisor.send(Progress(updates, self._engine.stats))
+        self._supervisor.send(EngineOutputs(updates, self._engine.stats))

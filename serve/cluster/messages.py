@@ -1,4 +1,4 @@
-"""What a supervisor and its ranks tell each other, besides controls. Rank 0 leads its replica."""
+"""What a supervisor and its ranks send each other, besides commands. Rank 0 leads its replica."""
 
 from dataclasses import dataclass, field
 
@@ -11,66 +11,76 @@ from serve.workers.protocol import Footprint
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """Where a rank runs."""
+class Placement:
+    """A rank's share of the machine that it runs on."""
 
     gpu: int  # among those that its process can see
-    index: int  # among the ranks on its machine
-    neighbours: int  # how many those are
+    local_rank: int  # among the ranks on its machine
+    local_world_size: int  # how many those are
     max_threads: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """The first message to each rank: what to load, and where."""
+
     config: Config
     state: EngineState
     streaming: bool
     replica: int
     footprint: Footprint | None  # after a restart, as before: accepted requests must still fit
     rank: int = 0
-    place: Place = field(default_factory=lambda: Place(0, 0, 1))
+    placement: Placement = field(default_factory=lambda: Placement(0, 0, 1))
 
 
 @dataclass(frozen=True, slots=True)
-class Meet:
-    """From a leader to the other ranks, by way of the supervisor."""
+class Rendezvous:
+    """Where the other ranks find their leader. The supervisor passes it on to them."""
 
     address: Address
     store_port: int
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
-    add: list[Request] = field(default_factory=list)
-    abort: list[int] = field(default_factory=list)
+class AddRequests:
+    requests: list[Request]
+
+
+@dataclass(frozen=True, slots=True)
+class AbortRequests:
+    ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """A leader's word that its replica has loaded, and takes requests."""
+
     capacity: Capacity
     footprint: Footprint
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class EngineOutputs:
+    """What a step made, and the engine's counters after it."""
+
     updates: list[Update]
     stats: Stats
 
 
 @dataclass(frozen=True, slots=True)
-class Done:
-    """The answer to a control."""
+class CommandResult:
+    """A leader's answer to an `EngineCommand`."""
 
     refusal: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class Beat:
+class Heartbeat:
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class Lost:
-    """A replica can go no further."""
+class ReplicaFailure:
+    """Why a replica can go no further."""
 
     cause: str

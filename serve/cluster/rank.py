@@ -12,26 +12,26 @@ from contextlib import suppress
 from typing import NoReturn
 
 from serve.cluster.channel import Channel
-from serve.cluster.lifeline import Lifeline
-from serve.cluster.messages import Lost
+from serve.cluster.messages import ReplicaFailure
+from serve.cluster.supervisor_link import SupervisorLink
 from serve.errors import EngineError, StartupError
 
-_LAST_WORDS_DELAY = 0.5  # seconds
+_EXIT_DELAY = 0.5  # seconds
 
 
 def _main(connection: int, shared_memory: int) -> None:
     # A service manager may signal every process, while the server still has requests to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.excepthook = lambda failure: _die(failure.exc_value)
-    lifeline = Lifeline(Channel(socket.socket(fileno=connection)))
+    link = SupervisorLink(Channel(socket.socket(fileno=connection)))
     try:
-        from serve.cluster.roles import play  # PyTorch takes seconds to import
+        from serve.cluster.bootstrap import run_rank  # PyTorch takes seconds to import
 
         gc.freeze()  # a full collection over its objects would stall a step
-        play(lifeline.inbox.get(), lifeline, shared_memory)
+        run_rank(link.inbox.get(), link, shared_memory)
     except (StartupError, EngineError) as error:
         with suppress(EOFError):
-            lifeline.supervisor.send(Lost(str(error)))
+            link.channel.send(ReplicaFailure(str(error)))
         _die(None)
     except BaseException as error:
         _die(error)
@@ -39,7 +39,7 @@ def _main(connection: int, shared_memory: int) -> None:
 
 def _die(error: BaseException | None) -> NoReturn:
     # If another rank's death is the cause, the supervisor blames that one and ends us meanwhile.
-    time.sleep(_LAST_WORDS_DELAY)
+    time.sleep(_EXIT_DELAY)
     if error and not isinstance(error, EOFError):
         traceback.print_exception(error)
     os._exit(1)

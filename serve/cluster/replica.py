@@ -7,42 +7,59 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
-from serve.cluster.hosts import Hosts, Seat
-from serve.cluster.messages import Beat, Done, Lost, Meet, Progress, Ready, Start
+from serve.cluster.launcher import Launcher, RankHandle
+from serve.cluster.messages import (
+    CommandResult,
+    EngineOutputs,
+    Heartbeat,
+    Ready,
+    Rendezvous,
+    ReplicaFailure,
+    Start,
+)
 
-News = Ready | Progress | Done | Lost
-_STARTING_PATIENCE = 120  # seconds; an import or a compiler may hold the interpreter lock
+ReplicaEvent = Ready | EngineOutputs | CommandResult | ReplicaFailure
+_FROM_RANKS = *get_args(ReplicaEvent), Heartbeat, Rendezvous
+_STARTUP_TIMEOUT = 120  # seconds; an import or a compiler may hold the interpreter lock
 
 
-class Replica:
-    """No method blocks but `join`. The last news is `Lost`, once every process is gone."""
+class ReplicaRun:
+    """The processes of one replica, with a thread that sends to them and one that reads each.
+
+    No method blocks but `join`. The last event is a `ReplicaFailure`, once every process is gone.
+    """
 
     def __init__(
-        self, index: int, hosts: Hosts, timeout: float, report: Callable[["Replica", News], None]
+        self,
+        index: int,
+        launcher: Launcher,
+        timeout: float,
+        report: Callable[["ReplicaRun", ReplicaEvent], None],
     ) -> None:
         self.index = index
         self.ready = False
-        self._hosts, self._timeout, self._report = hosts, timeout, report
-        self._seats: list[Seat] = []
+        self._launcher, self._timeout, self._report = launcher, timeout, report
+        self._ranks: list[RankHandle] = []
         self._end: tuple[int, str] | None = None  # the rank that was lost first, and why if known
         self._reporting = threading.RLock()
-        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="lockstep-replica", daemon=True)
         self._thread.start()
 
     def start(self, start: Start) -> None:
-        self._chores.put(partial(self._start, start))
+        self._outbox.put(partial(self._start, start))
 
     def send(self, message: object) -> None:
-        self._chores.put(lambda: self._seats[0].channel.send(message))
+        self._outbox.put(lambda: self._ranks[0].channel.send(message))
 
     def stop(self, rank: int = 0, cause: str = "") -> None:
         with self._reporting:
             self.ready, self._end = False, self._end or (rank, cause)
-        self._chores.put(None)
-        for seat in self._seats:
-            seat.channel.interrupt()
+        self._outbox.put(None)
+        for handle in self._ranks:
+            handle.channel.interrupt()
 
     def join(self) -> None:
         self._thread.join()
@@ -50,37 +67,37 @@ class Replica:
     def _run(self) -> None:
         """Sending can block on a stopped process, which must hold up nobody else."""
         try:
-            self._seats = self._hosts.launch(self.index)
-            while (chore := self._chores.get()) and not self._end:
-                with suppress(EOFError):  # the rank's listener notices too
-                    chore()
+            self._ranks = self._launcher.launch(self.index)
+            while (send := self._outbox.get()) and not self._end:
+                with suppress(EOFError):  # the rank's reader notices too
+                    send()
         except Exception as error:  # whatever it is, the supervisor must hear
             self.stop(cause=str(error) or repr(error))
-        codes = self._hosts.stop(self.index)
-        for seat in self._seats:
-            seat.channel.close()
+        codes = self._launcher.stop(self.index)
+        for handle in self._ranks:
+            handle.channel.close()
         rank, cause = self._end or (0, "")
-        self._report(self, Lost(cause or _describe_exit(rank, codes[rank])))
+        self._report(self, ReplicaFailure(cause or _describe_exit(rank, codes[rank])))
 
     def _start(self, start: Start) -> None:
-        for rank in range(len(self._seats)):
-            threading.Thread(target=self._listen, args=[rank], daemon=True).start()
-        for rank, seat in enumerate(self._seats):
-            seat.channel.send(replace(start, rank=rank, place=seat.place))
+        for rank in range(len(self._ranks)):
+            threading.Thread(target=self._read, args=[rank], daemon=True).start()
+        for rank, handle in enumerate(self._ranks):
+            handle.channel.send(replace(start, rank=rank, placement=handle.placement))
 
-    def _listen(self, rank: int) -> None:
-        channel, cause = self._seats[rank].channel, ""
+    def _read(self, rank: int) -> None:
+        channel, cause = self._ranks[rank].channel, ""
         try:
             while not cause:
-                timeout = self._timeout if self.ready else max(self._timeout, _STARTING_PATIENCE)
-                news = channel.receive(Progress, Beat, Meet, Ready, Done, Lost, timeout=timeout)
-                if isinstance(news, Lost):
-                    cause = news.cause
-                elif isinstance(news, Meet):
-                    for seat in self._seats[1:]:
-                        self._chores.put(partial(seat.channel.send, news))
-                elif not isinstance(news, Beat):
-                    self._pass_on(news)
+                timeout = self._timeout if self.ready else max(self._timeout, _STARTUP_TIMEOUT)
+                event = channel.receive(*_FROM_RANKS, timeout=timeout)
+                if isinstance(event, ReplicaFailure):
+                    cause = event.cause
+                elif isinstance(event, Rendezvous):
+                    for handle in self._ranks[1:]:
+                        self._outbox.put(partial(handle.channel.send, event))
+                elif not isinstance(event, Heartbeat):
+                    self._forward(event)
         except TimeoutError:
             cause = f"worker {rank} was silent for {timeout:g} seconds"
         except EOFError:
@@ -88,11 +105,11 @@ class Replica:
         finally:
             self.stop(rank, cause)
 
-    def _pass_on(self, news: News) -> None:
+    def _forward(self, event: ReplicaEvent) -> None:
         with self._reporting:
             if not self._end:
-                self.ready = self.ready or isinstance(news, Ready)
-                self._report(self, news)
+                self.ready = self.ready or isinstance(event, Ready)
+                self._report(self, event)
 
 
 def _describe_exit(rank: int, code: int | None) -> str:

@@ -6,10 +6,18 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from serve.cluster.hosts import Hosts, LocalHosts
-from serve.cluster.ledger import Ledger
-from serve.cluster.messages import Done, Lost, Progress, Ready, Start, Work
-from serve.cluster.replica import News, Replica
+from serve.cluster.dispatcher import Dispatcher
+from serve.cluster.launcher import Launcher, LocalLauncher
+from serve.cluster.messages import (
+    AbortRequests,
+    AddRequests,
+    CommandResult,
+    EngineOutputs,
+    Ready,
+    ReplicaFailure,
+    Start,
+)
+from serve.cluster.replica import ReplicaEvent, ReplicaRun
 from serve.config import Config
 from serve.core.commands import EngineCommand, EngineState, SetState, Shutdown
 from serve.engine.requests import Capacity, Request, Update
@@ -23,71 +31,76 @@ _RESTART_ATTEMPTS = 3
 
 
 @dataclass(slots=True)
-class _Post:
-    """What outlasts the replicas that fill it in turn."""
+class _ReplicaState:
+    """What the supervisor knows of one replica, across its restarts."""
 
-    replica: Replica
+    run: ReplicaRun
     up: bool = False
     first: Ready | None = None
     failed_starts: int = 0
     stats: Stats = field(default_factory=Stats)
-    unanswered: int = 0  # controls
+    unanswered: int = 0  # commands
 
 
 class Supervisor:
-    """Create it early: the workers import PyTorch while the caller reads the model."""
+    """An engine made of worker processes, which it starts, gives requests to, and restarts.
+
+    Create it early: the workers import PyTorch while the caller reads the model.
+    """
 
     def __init__(self, config: Config, streaming: bool) -> None:
         self.failure: str | None = None  # why it can serve no more
         self._config, self._streaming = config, streaming
-        self._hosts = _open_hosts(config)
+        self._launcher = _new_launcher(config)
         self._closing, self._closed = threading.Lock(), False
         self._changed = threading.Condition()  # its lock is over all that follows
         self._state: EngineState | None = None
-        self._ledger = Ledger()
+        self._dispatcher = Dispatcher()
         self._past = Stats()  # the totals of replicas that have ended
-        self._cause = self._refusal = ""  # of the latest loss, and of the current control
+        self._cause = self._refusal = ""  # of the latest loss, and of the current command
         self._updates: queue.SimpleQueue[list[Update] | None] = queue.SimpleQueue()
         with self._changed:
-            self._posts = [_Post(self._launch(i)) for i in range(config.data_parallel_size)]
+            self._replicas = [
+                _ReplicaState(self._launch(i)) for i in range(config.data_parallel_size)
+            ]
 
     def load(self, model: ModelDescription) -> None:
         with self._changed:
             self._state = EngineState(model)
-            for post in self._posts:
-                self._start(post)
+            for replica in self._replicas:
+                self._start(replica)
 
     def wait_until_ready(self) -> Capacity:
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or all(p.first for p in self._posts))
+            self._changed.wait_for(lambda: self.failure or all(r.first for r in self._replicas))
             if self.failure:
                 raise StartupError(self.failure)
-            firsts = [post.first for post in self._posts if post.first]
+            firsts = [replica.first for replica in self._replicas if replica.first]
         logger.info("Running on %s", firsts[0].footprint.arithmetic)
         return min((first.capacity for first in firsts), key=lambda capacity: capacity.num_blocks)
 
     @property
     def trouble(self) -> str | None:
-        if self.failure or any(post.replica.ready for post in self._posts):
+        if self.failure or any(replica.run.ready for replica in self._replicas):
             return self.failure
         return "The workers are restarting. Open requests will carry on."
 
     @property
     def stats(self) -> Stats:
         with self._changed:
-            total = sum((post.stats for post in self._posts), self._past)
-            total.waiting += self._ledger.num_unassigned
+            total = sum((replica.stats for replica in self._replicas), self._past)
+            total.waiting += self._dispatcher.num_unassigned
             return total
 
     def add(self, requests: list[Request]) -> None:
         with self._changed:
-            self._ledger.add(requests)
+            self._dispatcher.add(requests)
             self._dispatch()
 
     def abort(self, ids: list[int]) -> None:
         with self._changed:
-            for index, theirs in self._ledger.abort(ids).items():
-                self._posts[index].replica.send(Work(abort=theirs))
+            for index, theirs in self._dispatcher.abort(ids).items():
+                self._replicas[index].run.send(AbortRequests(theirs))
             self._dispatch()
 
     def poll(self) -> list[Update]:
@@ -98,7 +111,7 @@ class Supervisor:
         return updates
 
     def control(self, command: EngineCommand) -> None:
-        """Returns once the replicas have obeyed. Give one command at a time."""
+        """Returns once the replicas have executed it. Give one command at a time."""
         with self._changed:
             # One that is restarting will be told the state, but would miss any other command.
             needs_all = not isinstance(command, SetState)
@@ -106,7 +119,7 @@ class Supervisor:
             if isinstance(command, SetState):
                 self._state = command.state
             self._refusal, restarts = "", self._past.restarts
-            self._tell_all(command)
+            self._broadcast(command)
             self._wait_until_settled(any)
             if needs_all and self._past.restarts > restarts:
                 raise StartupError(f"Before it was done, {self._cause}. Try again.")
@@ -117,91 +130,92 @@ class Supervisor:
         with self._closing:
             if not self._closed:
                 self._finish()
-                for post in self._posts:
-                    post.replica.stop()
-                for post in self._posts:
-                    post.replica.join()
-                self._hosts.close()
+                for replica in self._replicas:
+                    replica.run.stop()
+                for replica in self._replicas:
+                    replica.run.join()
+                self._launcher.close()
             self._closed = True
 
     def _finish(self) -> None:
         with self._changed:
             if self._config.kv_cache_dir and not self.failure:
-                self._tell_all(Shutdown())
+                self._broadcast(Shutdown())
                 self._changed.wait_for(lambda: self._all_answered, self._config.step_timeout)
             self._fail("The engine was closed.")
 
-    def _on_news(self, replica: Replica, news: News) -> None:
+    def _on_event(self, run: ReplicaRun, event: ReplicaEvent) -> None:
         with self._changed:
             if self.failure:
                 return
-            post = self._posts[replica.index]
-            match news:
-                case Progress(updates, stats):
-                    post.stats = stats
-                    self._deliver(self._ledger.record(replica.index, updates))
+            replica = self._replicas[run.index]
+            match event:
+                case EngineOutputs(updates, stats):
+                    replica.stats = stats
+                    self._deliver(self._dispatcher.record(run.index, updates))
                 case Ready(capacity):
-                    post.up, post.first, post.failed_starts = True, post.first or news, 0
-                    self._ledger.replica_up(replica.index, capacity)
+                    replica.up, replica.failed_starts = True, 0
+                    replica.first = replica.first or event
+                    self._dispatcher.replica_up(run.index, capacity)
                     if self._state:  # it may have changed while the replica was starting
-                        self._tell(post, SetState(self._state))
-                case Done(refusal):
-                    post.unanswered -= 1
+                        self._send(replica, SetState(self._state))
+                case CommandResult(refusal):
+                    replica.unanswered -= 1
                     self._refusal = self._refusal or refusal
-                case Lost(cause):
-                    self._replace(post, cause)
+                case ReplicaFailure(cause):
+                    self._replace(replica, cause)
             self._dispatch()
             self._changed.notify_all()
 
-    def _replace(self, post: _Post, cause: str) -> None:
+    def _replace(self, replica: _ReplicaState, cause: str) -> None:
         sentence, cause = cause.endswith("."), cause.removesuffix(".")
-        post.failed_starts += not post.up
-        self._past += post.stats.totals() + Stats(restarts=1)
-        post.up, post.stats, post.unanswered, self._cause = False, Stats(), 0, cause
-        self._deliver(self._ledger.replica_down(post.replica.index, cause))
-        if not post.first or not self._state:
+        replica.failed_starts += not replica.up
+        self._past += replica.stats.totals() + Stats(restarts=1)
+        replica.up, replica.stats, replica.unanswered, self._cause = False, Stats(), 0, cause
+        self._deliver(self._dispatcher.replica_down(replica.run.index, cause))
+        if not replica.first or not self._state:
             self._fail(f"{cause}." if sentence else f"While the model loaded, {cause}.")
-        elif post.failed_starts >= _RESTART_ATTEMPTS:
+        elif replica.failed_starts >= _RESTART_ATTEMPTS:
             self._fail(f"The workers could not be restarted: {cause}.")
         elif self._state.holds_weights and not self._state.model.weights.unchanged:
             self._fail(f"The workers cannot restart, since their weights' files changed ({cause}).")
         else:
-            logger.warning("Restarting replica %d: %s.", post.replica.index, cause)
-            post.replica = self._launch(post.replica.index)
-            self._start(post)
+            logger.warning("Restarting replica %d: %s.", replica.run.index, cause)
+            replica.run = self._launch(replica.run.index)
+            self._start(replica)
 
-    def _launch(self, index: int) -> Replica:
-        return Replica(index, self._hosts, self._config.worker_timeout, self._on_news)
+    def _launch(self, index: int) -> ReplicaRun:
+        return ReplicaRun(index, self._launcher, self._config.worker_timeout, self._on_event)
 
-    def _start(self, post: _Post) -> None:
+    def _start(self, replica: _ReplicaState) -> None:
         assert self._state
-        replica, measured = post.replica, post.first.footprint if post.first else None
-        replica.start(Start(self._config, self._state, self._streaming, replica.index, measured))
+        run, measured = replica.run, replica.first.footprint if replica.first else None
+        run.start(Start(self._config, self._state, self._streaming, run.index, measured))
 
     def _dispatch(self) -> None:
-        for index, requests in self._ledger.assign().items():
-            self._posts[index].replica.send(Work(add=requests))
+        for index, requests in self._dispatcher.assign().items():
+            self._replicas[index].run.send(AddRequests(requests))
 
     def _deliver(self, updates: list[Update]) -> None:
         if updates:
             self._updates.put(updates)
 
-    def _tell_all(self, command: EngineCommand) -> None:
-        for post in self._posts:
-            if post.up:
-                self._tell(post, command)
+    def _broadcast(self, command: EngineCommand) -> None:
+        for replica in self._replicas:
+            if replica.up:
+                self._send(replica, command)
 
-    def _tell(self, post: _Post, command: EngineCommand) -> None:
-        post.unanswered += 1
-        post.replica.send(command)
+    def _send(self, replica: _ReplicaState, command: EngineCommand) -> None:
+        replica.unanswered += 1
+        replica.run.send(command)
 
     @property
     def _all_answered(self) -> bool:
-        return not any(post.unanswered for post in self._posts)
+        return not any(replica.unanswered for replica in self._replicas)
 
     def _wait_until_settled(self, enough: Callable[[Iterable[bool]], bool]) -> None:
         self._changed.wait_for(
-            lambda: self.failure or (self._all_answered and enough(post.up for post in self._posts))
+            lambda: self.failure or (self._all_answered and enough(r.up for r in self._replicas))
         )
         if self.failure:
             raise EngineError(self.failure)
@@ -212,9 +226,9 @@ class Supervisor:
         self._changed.notify_all()
 
 
-def _open_hosts(config: Config) -> Hosts:
+def _new_launcher(config: Config) -> Launcher:
     if config.distributed_executor_backend != "ray":
-        return LocalHosts(config)
-    from serve.cluster.ray_hosts import RayHosts
+        return LocalLauncher(config)
+    from serve.cluster.ray_launcher import RayLauncher
 
-    return RayHosts(config)
+    return RayLauncher(config)

@@ -7,7 +7,7 @@ from serve.models.description import ModelDescription
 
 @dataclass(frozen=True, slots=True)
 class EngineState:
-    """What an engine should be doing. One that is restarted is given the same."""
+    """The weights that an engine should serve, and whether it runs. A restart is given the same."""
 
     model: ModelDescription
     paused: bool = False
@@ -17,6 +17,8 @@ class EngineState:
 
 @dataclass(frozen=True, slots=True)
 class SetState:
+    """Load, free, pause or resume whatever differs from `state`."""
+
     state: EngineState
     retract: bool = False  # whether running sequences give up their KV
 
@@ -35,7 +37,7 @@ class FlushCache:
 
 @dataclass(frozen=True, slots=True)
 class Shutdown:
-    """Keep what should outlast the process. Nothing may follow."""
+    """Save the KV that should outlast the process. No command may follow."""
 
 
 EngineCommand = SetState | CheckUpdate | FlushCache | Shutdown

@@ -16,7 +16,7 @@ from serve.workers.worker import Worker
 
 
 class InlineEngine:
-    """Stands in for a supervisor. It works only while it is being polled."""
+    """An engine with a supervisor's interface and no process. It steps only when it is polled."""
 
     def __init__(
         self, config: Config, model: ModelDescription, kernels: Kernels | None = None

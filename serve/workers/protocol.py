@@ -1,4 +1,4 @@
-"""What workers are told besides steps: the changes to what their memory holds."""
+"""The commands that workers execute between steps, which change what their memory holds."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +10,7 @@ from serve.models.description import ModelDescription
 
 @dataclass(frozen=True, slots=True)
 class ValidateWeights:
-    """Refuse them if they could not be loaded. Nothing changes."""
+    """Read these weights without keeping them, and refuse them if they could not be loaded."""
 
     model: ModelDescription
     dtype: str
@@ -43,7 +43,7 @@ WorkerCommand = ValidateWeights | LoadWeights | MeasureMemory | AllocateCache
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Of the weights that were loaded last."""
+    """The KV sizes and the precisions that follow from the weights that were loaded last."""
 
     num_blocks: int = 0  # only in answer to `MeasureMemory`
     block_bytes: int = 0
@@ -52,7 +52,7 @@ class Footprint:
 
 
 class Workers(Executor, Protocol):
-    """One rank, or all the ranks of a replica."""
+    """An executor that also takes commands: one rank, or all the ranks of a replica."""
 
     on_gpu: bool
 

@@ -26,14 +26,14 @@ def cpus_for(index: int, ranks: int, root: Path = Path("/")) -> set[int]:
     for core in _cores(root):
         link = next((root / _CPUS / f"cpu{core[0]}").glob("node*"), Path())
         nodes.setdefault(link.name, []).append(core)
-    seats = dict.fromkeys(nodes, 0)
+    counts = dict.fromkeys(nodes, 0)
     if sum(map(len, nodes.values())) < ranks:
         return set()
     for _ in range(ranks):  # each goes where it gets the most cores
-        seats[max(nodes, key=lambda node: len(nodes[node]) / (seats[node] + 1))] += 1
-    node, seat = [(node, seat) for node in nodes for seat in range(seats[node])][index]
-    cores, count = nodes[node], seats[node]
-    ours = cores[len(cores) * seat // count : len(cores) * (seat + 1) // count]
+        counts[max(nodes, key=lambda node: len(nodes[node]) / (counts[node] + 1))] += 1
+    node, nth = [(node, nth) for node in nodes for nth in range(counts[node])][index]
+    cores, count = nodes[node], counts[node]
+    ours = cores[len(cores) * nth // count : len(cores) * (nth + 1) // count]
     return {cpu for core in ours for cpu in core}
 
 

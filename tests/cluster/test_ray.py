@@ -30,7 +30,7 @@ def test_stages_on_two_nodes_match_one_machine_and_outlive_a_worker(dense):
 )
 def test_gpus_are_reserved_only_for_ranks_that_will_use_them(monkeypatch, options, bundle):
     ray = pytest.importorskip("ray")
-    from serve.cluster.ray_hosts import _bundle
+    from serve.cluster.ray_launcher import _bundle
 
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}])
     assert _bundle(Config("", tensor_parallel_size=2, **options), 1) == bundle

@@ -4,55 +4,59 @@ from dataclasses import replace
 
 import pytest
 
-from serve.cluster.channel import Channel, Door, dial
-from serve.cluster.ledger import Ledger
-from serve.cluster.messages import Beat, Lost
+from serve.cluster.channel import Channel, Listener, connect
+from serve.cluster.dispatcher import Dispatcher
+from serve.cluster.messages import Heartbeat, ReplicaFailure
 from serve.engine.requests import Capacity, Update
 from tests.engine.fake_executor import make_request
 
 
 @pytest.fixture
-def ledger():
-    ledger = Ledger()
+def dispatcher():
+    dispatcher = Dispatcher()
     for replica in range(2):
-        ledger.replica_up(replica, Capacity(1000, 16, 8, 64))
-    return ledger
+        dispatcher.replica_up(replica, Capacity(1000, 16, 8, 64))
+    return dispatcher
 
 
-def route(ledger, id_, prompt, max_tokens=10):
-    ledger.add([make_request(id_, prompt, max_tokens)])
-    [replica] = ledger.assign()
+def route(dispatcher, id_, prompt, max_tokens=10):
+    dispatcher.add([make_request(id_, prompt, max_tokens)])
+    [replica] = dispatcher.assign()
     return replica
 
 
-def test_a_new_prefix_goes_to_the_replica_with_the_fewest_outstanding_tokens(ledger):
+def test_a_new_prefix_goes_to_the_replica_with_the_fewest_outstanding_tokens(dispatcher):
     lengths = [500, 100, 100, 400, 100]
-    assert [route(ledger, i, [i] * length) for i, length in enumerate(lengths)] == [0, 1, 1, 1, 0]
+    chosen = [route(dispatcher, i, [i] * length) for i, length in enumerate(lengths)]
+    assert chosen == [0, 1, 1, 1, 0]
 
 
-def test_a_known_prefix_goes_to_its_replica_until_that_is_much_busier(ledger):
-    chosen = [route(ledger, i, [7] * 320 + [i]) for i in range(6)]
+def test_a_known_prefix_goes_to_its_replica_until_that_is_much_busier(dispatcher):
+    chosen = [route(dispatcher, i, [7] * 320 + [i]) for i in range(6)]
     assert chosen == [0, 0, 0, 0, 1, 1]
 
 
-def test_requests_move_to_a_live_replica_with_their_output(ledger):
-    assert route(ledger, 0, [1, 2]) == 0
-    ledger.record(0, [Update(0, [3, 4], None, 0)])
-    assert ledger.replica_down(0, "killed") == []
-    assert ledger.assign() == {1: [make_request(0, [1, 2], 10, output=[3, 4])]}
+def test_requests_move_to_a_live_replica_with_their_output(dispatcher):
+    assert route(dispatcher, 0, [1, 2]) == 0
+    dispatcher.record(0, [Update(0, [3, 4], None, 0)])
+    assert dispatcher.replica_down(0, "killed") == []
+    assert dispatcher.assign() == {1: [make_request(0, [1, 2], 10, output=[3, 4])]}
 
 
 def test_only_a_caller_with_the_secret_gets_in_and_only_known_messages_are_read():
-    door = Door("127.0.0.1")
-    with ThreadPoolExecutor() as pool, dial(replace(door.address, secret="0" * 32), 1) as stranger:
-        admitted = pool.submit(door.admit, range(1, 2))
+    listener = Listener("127.0.0.1")
+    with (
+        ThreadPoolExecutor() as pool,
+        connect(replace(listener.address, secret="0" * 32), 1) as stranger,
+    ):
+        accepted = pool.submit(listener.accept, range(1, 2))
         assert stranger.recv(1) == b""
-        caller = Channel(dial(door.address, 1))
-        [callee] = admitted.result()
+        caller = Channel(connect(listener.address, 1))
+        [callee] = accepted.result()
     with pytest.raises(ConnectionRefusedError):
-        socket.create_connection((door.address.host, door.address.port))
-    caller.send(Lost("why"))
-    caller.send(Lost("why"))
-    assert callee.receive(Beat, Lost) == Lost("why")
+        socket.create_connection((listener.address.host, listener.address.port))
+    caller.send(ReplicaFailure("why"))
+    caller.send(ReplicaFailure("why"))
+    assert callee.receive(Heartbeat, ReplicaFailure) == ReplicaFailure("why")
     with pytest.raises(KeyError):
-        callee.receive(Beat)
+        callee.receive(Heartbeat)

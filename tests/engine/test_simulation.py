@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from serve import SamplingParams
-from serve.cluster.ledger import Ledger
+from serve.cluster.dispatcher import Dispatcher
 from serve.config import Config
 from serve.engine.cache.offload import Offload
 from serve.engine.cache.tiers import MemoryTier
@@ -47,7 +47,7 @@ class LossyTier(MemoryTier):
 
 
 class Simulation:
-    """A ledger over one or two engines, as a supervisor would join them."""
+    """A dispatcher over one or two engines, as a supervisor would join them."""
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -65,7 +65,7 @@ class Simulation:
             "pinned": rng.choice([0, 1, 4]),
         }
         self.tiered = rng.random() < 0.5
-        self.ledger, self.engines, self.seen = Ledger(), {}, Counter()
+        self.dispatcher, self.engines, self.seen = Dispatcher(), {}, Counter()
         self.requests, self.aborted, self.updates = [], set(), []
         for replica in range(rng.randint(1, 2)):
             self.start(replica)
@@ -75,14 +75,14 @@ class Simulation:
             while len(self.requests) < REQUESTS and self.rng.random() < 0.4:
                 self.add_request()
             self.disturb()
-            for replica, requests in self.ledger.assign().items():
+            for replica, requests in self.dispatcher.assign().items():
                 for request in requests:
                     self.engines[replica].add(request, NoRepeats() if request.grammar else None)
             for replica, engine in self.engines.items():
-                self.updates += self.ledger.record(replica, engine.step())
+                self.updates += self.dispatcher.record(replica, engine.step())
                 check_accounts(engine)
             busy = any(each.busy or each.paused for each in self.engines.values())
-            if len(self.requests) == REQUESTS and not busy and not self.ledger.num_unassigned:
+            if len(self.requests) == REQUESTS and not busy and not self.dispatcher.num_unassigned:
                 return
         raise AssertionError("it did not end")
 
@@ -97,7 +97,7 @@ class Simulation:
     def start(self, replica):
         engine = self.engines[replica] = self.new_engine()
         engine.forget_kv(self.new_offload())
-        self.ledger.replica_up(replica, engine.executor.capacity)
+        self.dispatcher.replica_up(replica, engine.executor.capacity)
 
     def new_offload(self):
         return Offload([LossyTier(self.rng.randint(1, 40), 1)] if self.tiered else [])
@@ -119,7 +119,7 @@ class Simulation:
         )
         request = replace(request, params=PARAMS)
         self.requests.append(request)
-        self.ledger.add([request])
+        self.dispatcher.add([request])
 
     def disturb(self):
         rng = self.rng
@@ -127,15 +127,15 @@ class Simulation:
         engine, chance = self.engines[replica], rng.random()
         if chance < 0.04 and self.requests:
             self.aborted.add(victim := rng.randrange(len(self.requests)))
-            for holder in self.ledger.abort([victim]):
+            for holder in self.dispatcher.abort([victim]):
                 self.engines[holder].abort(victim)
         elif chance < 0.05:
             self.tally(engine)
             self.seen["deaths"] += 1
-            self.aborted |= {each.id for each in self.ledger.replica_down(replica, "killed")}
+            self.aborted |= {each.id for each in self.dispatcher.replica_down(replica, "killed")}
             self.start(replica)
         elif chance < 0.07 or (engine.paused and chance < 0.4):
-            self.updates += self.ledger.record(replica, engine.drain())
+            self.updates += self.dispatcher.record(replica, engine.drain())
             engine.paused = not engine.paused
             flush = lambda: engine.forget_kv(self.new_offload())  # noqa: E731
             rng.choice([engine.scheduler.retract, flush, lambda: None])()

@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from serve.cluster.channel import Address, Door, dial
-from serve.cluster.hosts import Seat, StageProcesses
-from serve.cluster.messages import Place
+from serve.cluster.channel import Address, Listener, connect
+from serve.cluster.launcher import RankHandle, StageProcesses
+from serve.cluster.messages import Placement
 from serve.config import Config
 from serve.errors import StartupError
 
@@ -18,27 +18,27 @@ try:
 except ImportError:
     raise StartupError("The ray back end needs Ray. Install Lockstep's `ray` extra.") from None
 
-_PATIENCE = 120  # seconds, for machines to be found and for their ranks to call
-_STOP_PATIENCE = 10
+_LAUNCH_TIMEOUT = 120  # seconds, for machines to be found and for their ranks to call
+_STOP_TIMEOUT = 10
 
 
-class _Agent:
-    """Runs on a stage's machine, with its share of the machine."""
+class _StageActor:
+    """A Ray actor that holds a stage's share of a machine, and is the parent of its ranks."""
 
     def launch(self, supervisor: Address, ranks: range) -> None:
-        self._processes = StageProcesses([dial(supervisor, rank) for rank in ranks])
+        self._processes = StageProcesses([connect(supervisor, rank) for rank in ranks])
 
     def stop(self) -> list[int]:
         self._processes.kill()
         return self._processes.wait()
 
 
-class RayHosts:
-    """One bundle of a placement group for each stage, which keeps its ranks on one machine."""
+class RayLauncher:
+    """Runs each stage in one bundle of a placement group, which keeps its ranks on one machine."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._agents: dict[int, list[Any]] = {}
+        self._actors: dict[int, list[Any]] = {}
         self._joined = not ray.is_initialized()
         if self._joined:
             try:
@@ -52,32 +52,33 @@ class RayHosts:
         strategy = "PACK" if "GPU" in self._bundle else "SPREAD"
         self._group = ray.util.placement_group([self._bundle] * count, strategy)
 
-    def launch(self, replica: int) -> list[Seat]:
+    def launch(self, replica: int) -> list[RankHandle]:
         size, stages = self._config.tensor_parallel_size, self._config.pipeline_parallel_size
-        if not self._group.wait(_PATIENCE):
+        if not self._group.wait(_LAUNCH_TIMEOUT):
             raise StartupError(f"The Ray cluster has no room for bundles of {self._bundle}.")
         bundles = range(replica * stages, (replica + 1) * stages)
-        agents = self._agents[replica] = [self._new_agent(bundle) for bundle in bundles]
-        door, ranks = Door(ray.util.get_node_ip_address()), range(stages * size)
+        actors = self._actors[replica] = [self._new_actor(bundle) for bundle in bundles]
+        listener, ranks = Listener(ray.util.get_node_ip_address()), range(stages * size)
         calls = [
-            a.launch.remote(door.address, ranks[i * size :][:size]) for i, a in enumerate(agents)
+            a.launch.remote(listener.address, ranks[i * size :][:size])
+            for i, a in enumerate(actors)
         ]
         try:
-            ray.get(calls, timeout=_PATIENCE)
+            ray.get(calls, timeout=_LAUNCH_TIMEOUT)
         except ray.exceptions.RayError as error:
             raise StartupError(f"Ray could not start a worker: {error}") from None
-        places = [place for bundle in bundles for place in self._places(bundle)]
-        return list(map(Seat, door.admit(ranks, _PATIENCE), places))
+        placements = [each for bundle in bundles for each in self._placements(bundle)]
+        return list(map(RankHandle, listener.accept(ranks, _LAUNCH_TIMEOUT), placements))
 
     def stop(self, replica: int) -> list[int | None]:
         codes: list[int | None] = []
-        agents = self._agents.pop(replica, [])
-        for agent, call in [(agent, agent.stop.remote()) for agent in agents]:
+        actors = self._actors.pop(replica, [])
+        for actor, call in [(actor, actor.stop.remote()) for actor in actors]:
             found: list[int | None] = [None] * self._config.tensor_parallel_size
             with suppress(ray.exceptions.RayError):  # its machine is gone
-                found = ray.get(call, timeout=_STOP_PATIENCE)
+                found = ray.get(call, timeout=_STOP_TIMEOUT)
             codes += found
-            ray.kill(agent)
+            ray.kill(actor)
         return codes
 
     def close(self) -> None:
@@ -86,19 +87,19 @@ class RayHosts:
             if self._joined:
                 ray.shutdown()
 
-    def _new_agent(self, bundle: int) -> Any:
+    def _new_actor(self, bundle: int) -> Any:
         return ray.remote(
             num_cpus=self._bundle["CPU"],
             num_gpus=self._bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-        )(_Agent).remote()
+        )(_StageActor).remote()
 
-    def _places(self, bundle: int) -> list[Place]:
+    def _placements(self, bundle: int) -> list[Placement]:
         size = self._config.tensor_parallel_size
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         together = [other for other in sorted(nodes) if nodes[other] == nodes[bundle]]
         first, threads = together.index(bundle) * size, int(self._bundle["CPU"]) // size
-        return [Place(i, first + i, len(together) * size, threads) for i in range(size)]
+        return [Placement(i, first + i, len(together) * size, threads) for i in range(size)]
 
 
 def _bundle(config: Config, count: int) -> dict[str, float]:

@@ -10,20 +10,22 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serve.cluster.channel import Channel
-from serve.cluster.messages import Place
+from serve.cluster.messages import Placement
 from serve.config import Config
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RankHandle:
+    """The supervisor's connection to a rank's process, and where that runs."""
+
     channel: Channel
-    place: Place
+    placement: Placement
 
 
-class Hosts(Protocol):
-    """Each replica's methods are called from a thread of its own, and may block."""
+class Launcher(Protocol):
+    """Starts and ends processes. Each replica calls it from a thread of its own, and may block."""
 
-    def launch(self, replica: int) -> list[Seat]:
+    def launch(self, replica: int) -> list[RankHandle]:
         """A process for each rank, stage by stage."""
 
     def stop(self, replica: int) -> list[int | None]:
@@ -32,12 +34,14 @@ class Hosts(Protocol):
     def close(self) -> None: ...
 
 
-class LocalHosts:
+class LocalLauncher:
+    """Runs every rank as a child of this process."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._stages: dict[int, list[StageProcesses]] = {}
 
-    def launch(self, replica: int) -> list[Seat]:
+    def launch(self, replica: int) -> list[RankHandle]:
         config, channels = self._config, []
         stages = self._stages[replica] = []
         for _ in range(config.pipeline_parallel_size):
@@ -45,7 +49,7 @@ class LocalHosts:
             stages.append(StageProcesses([theirs for _, theirs in pairs]))
             channels += [Channel(ours) for ours, _ in pairs]
         first, total = replica * len(channels), config.data_parallel_size * len(channels)
-        return [Seat(each, Place(i, i, total)) for i, each in enumerate(channels, first)]
+        return [RankHandle(each, Placement(i, i, total)) for i, each in enumerate(channels, first)]
 
     def stop(self, replica: int) -> list[int | None]:
         stages = self._stages.pop(replica, [])

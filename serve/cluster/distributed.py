@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from serve.cluster.channel import Address, Channel, Door, dial, listen
+from serve.cluster.channel import Address, Channel, Listener, connect, listen
 from serve.config import Config
 from serve.kernels.cpu import CpuKernels
 from serve.kernels.protocol import Collectives, Kernels
@@ -49,14 +49,16 @@ def join_mesh(
         collectives = kernels.shared_memory_collectives(shared_memory, rank_in_stage, size)
     elif size > 1:
         group, _ = dist.new_subgroups(size, timeout=_FOREVER)
-        collectives = _Collectives(group, ordered=config.batch_invariant or backend == "gloo")
-    pipe: Pipe = _Pipe(rank, size, stages + 1)
+        collectives = _TorchCollectives(group, ordered=config.batch_invariant or backend == "gloo")
+    pipe: Pipe = _TorchPipe(rank, size, stages + 1)
     if backend == "gloo" and config.kernels in ("auto", "cpu"):  # on which all machines agree
         pipe = _SocketPipe(config, rank, host, store)
     return Mesh(rank_in_stage, size, stage, stages, collectives, pipe)
 
 
-class _Collectives:
+class _TorchCollectives:
+    """All-reduce and all-gather within a stage. If `ordered`, ranks are added in rank order."""
+
     def __init__(self, group: Any, ordered: bool) -> None:
         self._group, self._ordered = group, ordered
 
@@ -81,7 +83,9 @@ class _Collectives:
         return parts
 
 
-class _Pipe:
+class _TorchPipe:
+    """Passes activations between stages through NCCL or gloo."""
+
     def __init__(self, rank: int, stage_size: int, most_in_flight: int) -> None:
         self._before, self._after = rank - stage_size, rank + stage_size
         self._most_in_flight = most_in_flight
@@ -97,17 +101,20 @@ class _Pipe:
 
 
 class _SocketPipe:
-    """gloo sends from a thread of its own, which waits milliseconds for a busy rank's core."""
+    """Passes activations between CPU stages over a plain socket.
+
+    gloo would send from a thread of its own, which waits milliseconds for a busy rank's core.
+    """
 
     def __init__(self, config: Config, rank: int, host: str, store: dist.Store) -> None:
         before, after = rank - config.tensor_parallel_size, rank + config.tensor_parallel_size
         if before >= 0:
-            door = Door(host)
-            store.set(f"pipe/{rank}", msgspec.json.encode(door.address).decode())
-            (self._before,) = door.admit(range(before, before + 1))
+            listener = Listener(host)
+            store.set(f"pipe/{rank}", msgspec.json.encode(listener.address).decode())
+            (self._before,) = listener.accept(range(before, before + 1))
         if after < config.ranks_per_replica:
             address = msgspec.json.decode(store.get(f"pipe/{after}"), type=Address)
-            self._after = Channel(dial(address, rank))
+            self._after = Channel(connect(address, rank))
 
     def receive(self, into: Tensor) -> None:
         self._before.receive_into(into.numpy().data)
