@@ -34,6 +34,13 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
+def descriptors_to_restart(config: Config) -> int:
+    """How many free file descriptors this process needs to start every replica at once."""
+    # A stage holds the far ends of its connections, its shared memory, and three for `Popen`.
+    while_spawning = config.tensor_parallel_size + 4
+    return config.data_parallel_size * (config.ranks_per_replica + while_spawning)
+
+
 class LocalLauncher:
     """Runs every rank as a child of this process."""
 
