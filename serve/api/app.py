@@ -8,11 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from serve.api.admission import Admission
-from serve.api.completions import Completions
 from serve.api.errors import handle_errors
 from serve.api.metrics import Metrics
 from serve.api.middleware import LimitBody, RequestLog, RequireKey
-from serve.api.openai_routes import openai_routes
+from serve.api.openai.routes import openai_routes
 from serve.api.operator_routes import OPEN_PATHS, operator_routes
 from serve.api.rollout_routes import rollout_routes
 from serve.service import Service
@@ -42,7 +41,7 @@ def create_app(service: Service, options: AppOptions) -> tuple[ASGIApp, Metrics]
     )
     handle_errors(app)
     app.include_router(
-        openai_routes(service, Completions(service.frontend, options.model_names)),
+        openai_routes(service, options.model_names),
         dependencies=admission.dependencies(),
     )
     app.include_router(operator_routes(service, metrics))

@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serve.api.errors import describe, error_response
-from serve.api.replies import Json, Reply
-from serve.api.schemas import GenerationRequest
+from serve.api.openai.replies import Json, Reply
+from serve.api.openai.schemas import GenerationRequest
 from serve.errors import EngineError
 from serve.outputs import RequestOutput
 

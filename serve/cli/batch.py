@@ -92,7 +92,7 @@ def _answer(config: Config, names: Sequence[str], ledger: Ledger, results: Resul
     """Returns how many requests succeeded."""
     with closing(Service(config, streaming=False)) as service:
         from serve.api.batch.runner import run_batch
-        from serve.api.completions import Completions
+        from serve.api.jobs import Completions
 
         def record(entry: Entry, status: int, body: dict[str, Any]) -> None:
             results.append(entry, status, body)

@@ -12,8 +12,8 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from serve.api.completions import Completions
-from serve.api.schemas import ChatRequest
+from serve.api.jobs import Completions
+from serve.api.openai.schemas import ChatRequest
 from serve.config import Config
 from serve.engine.requests import Capacity, TokenLogprobs, Update
 from serve.errors import RequestError, StartupError

@@ -9,10 +9,10 @@ from contextlib import aclosing
 from pydantic import ValidationError
 
 from serve.api.batch.entries import CHAT_URL, Entry
-from serve.api.completions import Completions, Job
 from serve.api.errors import describe
-from serve.api.replies import Json
-from serve.api.schemas import ChatRequest, CompletionRequest
+from serve.api.jobs import Completions, Job
+from serve.api.openai.replies import Json
+from serve.api.openai.schemas import ChatRequest, CompletionRequest
 from serve.errors import EngineError, RequestError
 from serve.service import Service
 

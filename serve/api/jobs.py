@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from serve.api.chat_reply import ChatReply
-from serve.api.completion_reply import CompletionReply
 from serve.api.errors import UnknownModelError
-from serve.api.replies import Reply
-from serve.api.schemas import ChatRequest, CompletionRequest
+from serve.api.openai.chat import ChatReply
+from serve.api.openai.completions import CompletionReply
+from serve.api.openai.replies import Reply
+from serve.api.openai.schemas import ChatRequest, CompletionRequest
 from serve.text.frontend import Frontend, Prompt
 from serve.text.generation import Generation
 from serve.text.turn import Turn

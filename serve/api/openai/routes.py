@@ -1,19 +1,26 @@
 """The OpenAI API's routes, and vLLM's two for the tokenizer."""
 
 import time
+from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
-from serve.api.completions import Completions
 from serve.api.delivery import Delivery
-from serve.api.replies import Json
-from serve.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from serve.api.jobs import Completions
+from serve.api.openai.replies import Json
+from serve.api.openai.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
 from serve.errors import RequestError
 from serve.service import Service
 
 
-def openai_routes(service: Service, completions: Completions) -> APIRouter:
+def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
+    completions = Completions(service.frontend, model_names)
     router, frontend, created = APIRouter(), completions.frontend, int(time.time())
 
     def generate(request: CompletionRequest | ChatRequest) -> Response:

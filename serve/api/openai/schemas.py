@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from serve.api.chat_schemas import ChatMessage, Conversation, Items, Schema, ToolChoice, tool_use
+from serve.api.openai.chat_schemas import (
+    ChatMessage,
+    Conversation,
+    Items,
+    Schema,
+    ToolChoice,
+    tool_use,
+)
 from serve.errors import RequestError
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from serve.text.turn import ToolUse

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import chain
 from typing import Any, Protocol
 
-from serve.api.schemas import GenerationRequest
+from serve.api.openai.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
 from serve.text.tokenizer import Tokenizer

@@ -3,8 +3,8 @@
 import secrets
 import string
 
-from serve.api.replies import ChoiceWriter, Json, Reply, ranked
-from serve.api.schemas import ChatRequest
+from serve.api.openai.replies import ChoiceWriter, Json, Reply, ranked
+from serve.api.openai.schemas import ChatRequest
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
 from serve.text.tokenizer import Tokenizer

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from serve.api.replies import ChoiceWriter, Json, Reply, ranked
-from serve.api.schemas import CompletionRequest
+from serve.api.openai.replies import ChoiceWriter, Json, Reply, ranked
+from serve.api.openai.schemas import CompletionRequest
 from serve.outputs import CompletionOutput, Logprobs, RequestOutput
 from serve.text.detokenizer import Detokenizer
 
