@@ -50,6 +50,17 @@ class Server:
         url, body = f"{self.url}/v1/completions", body | {"stream": True}
         return httpx.stream("POST", url, json=body, headers=self.headers, timeout=60)
 
+    def probe(self, *paths):
+        """The status of each, asked for without a key."""
+        return [httpx.get(self.url + path, timeout=60).status_code for path in paths]
+
+    def by_label(self, name, label):
+        return {each.labels[label]: each.value for each in self.samples() if each.name == name}
+
+    def state(self):
+        [state] = [k for k, on in self.by_label("lockstep:engine_state", "state").items() if on]
+        return state
+
     def samples(self):
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=60).text)
         return [sample for family in families for sample in family.samples]
@@ -77,18 +88,35 @@ def wait_for(condition, seconds=120):
 
 
 @contextmanager
-def running_server(model, *flags, **variables):
+def started_server(model, *flags, ulimit=None, **variables):
+    """Yields once it has its port, before the model has loaded."""
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
         command = [*COMMAND, "serve", str(model), "--port", "0", *flags]
+        if ulimit:
+            command = ["sh", "-c", f'{ulimit} && exec "$@"', "sh", *command]
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment(**variables))
 
-        def address():
+        def listeners():
             assert process.poll() is None, log.read_text()
-            return re.search(r"at (http://\S+)/v1", log.read_text())
+            sockets = psutil.Process(process.pid).net_connections()
+            return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
 
         try:
-            yield Server(process, log, wait_for(address)[1], str(model))
+            host, port = wait_for(listeners)[0]
+            yield Server(process, log, f"http://{host}:{port}", str(model))
         finally:
             process.kill()
             process.wait()
+
+
+@contextmanager
+def running_server(model, *flags, **options):
+    with started_server(model, *flags, **options) as server:
+
+        def address():
+            assert server.process.poll() is None, server.log.read_text()
+            return re.search(r"at (http://\S+)/v1", server.log.read_text())
+
+        server.url = wait_for(address)[1]
+        yield server

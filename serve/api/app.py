@@ -1,24 +1,34 @@
 """Assembles the HTTP app."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve.api.admission import Admission
-from serve.api.errors import handle_errors
-from serve.api.metrics import Metrics
-from serve.api.middleware import LimitBody, RequestLog, RequireKey
+from serve.api.connections import ConnectionLimit
+from serve.api.errors import error_response, handle_errors
+from serve.api.metrics import HttpCounts, Metrics
+from serve.api.middleware import LimitBody, LimitOpenRequests, RequestLog, RequireKey
 from serve.api.openai.routes import openai_routes
-from serve.api.operator_routes import OPEN_PATHS, operator_routes
+from serve.api.operator_routes import operator_routes
+from serve.api.probes import PROBE_PATHS, Lifecycle, probe_routes
 from serve.api.rollout_routes import rollout_routes
 from serve.service import Service
+
+_UNCOUNTED_PATHS = PROBE_PATHS | {"/metrics"}  # a full server still answers them
+# Probes and scrapers send no key, and the page is where a person types one in.
+_OPEN_PATHS = _UNCOUNTED_PATHS | {"/"}
 
 
 @dataclass(frozen=True, slots=True)
 class AppOptions:
+    """What the command line says about the HTTP side."""
+
     model_names: Sequence[str]  # replies and metrics carry the first
     api_keys: Sequence[str]  # with none, anyone is served
     allowed_origins: Sequence[str]
@@ -27,40 +37,76 @@ class AppOptions:
     enable_rollout_control: bool
 
 
-def create_app(service: Service, options: AppOptions) -> tuple[ASGIApp, Metrics]:
-    admission = Admission(options.max_num_queued_reqs)
-    metrics = Metrics(service, admission, options.model_names[0])
-    service.observers.append(metrics)
+class App:
+    """The ASGI app. It answers probes from the start, and holds other requests for the model."""
 
-    # The documentation pages would load scripts from another host.
-    app = FastAPI(
-        title="Lockstep",
-        docs_url=None,
-        redoc_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-    )
-    handle_errors(app)
-    app.include_router(
-        openai_routes(service, options.model_names),
-        dependencies=admission.dependencies(),
-    )
-    app.include_router(operator_routes(service, metrics))
-    if options.enable_rollout_control:
-        app.include_router(rollout_routes(service))
-    return _with_middleware(app, options), metrics
+    def __init__(self, options: AppOptions, connections: ConnectionLimit) -> None:
+        self.lifecycle = Lifecycle()
+        self._options, self._connections = options, connections
+        self._errors: Counter[int] = Counter()  # replies, by status
+        self._loaded = asyncio.Event()
+        self._routes = self._probes_only()
+        self._entry = self._with_middleware(self._route)
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._entry(scope, receive, send)
 
-def _with_middleware(app: ASGIApp, options: AppOptions) -> ASGIApp:
-    """From the inside out. All of it wraps FastAPI, so that a 500 gets its headers too."""
-    app = LimitBody(app, options.max_request_bytes)
-    if options.api_keys:
-        app = RequireKey(app, options.api_keys, OPEN_PATHS)
-    if options.allowed_origins:  # outside the key, which a browser's preflight never carries
-        app = CORSMiddleware(
-            app,
-            allow_origins=options.allowed_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+    def add_model(self, service: Service) -> Metrics:
+        """Adds the other routes. `stop_waiting` then lets requests through to them."""
+        options = self._options
+        admission = Admission(options.max_num_queued_reqs)
+        http = HttpCounts(self._errors, self._connections.dropped)
+        metrics = Metrics(service, admission, self.lifecycle, http, options.model_names[0])
+        service.observers.append(metrics)
+
+        routes = self._probes_only()
+        routes.include_router(
+            openai_routes(service, options.model_names),
+            dependencies=admission.dependencies(),
         )
-    return RequestLog(app, quiet_paths=OPEN_PATHS)
+        routes.include_router(operator_routes(metrics))
+        if options.enable_rollout_control:
+            routes.include_router(rollout_routes(service))
+        self._routes, self.lifecycle.service = routes, service
+        return metrics
+
+    def stop_waiting(self) -> None:
+        """Call it on the event loop, when the model has loaded or never will."""
+        self._loaded.set()
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in PROBE_PATHS:
+            await self._loaded.wait()
+            if not self.lifecycle.service:
+                refusal = HTTPException(503, self.lifecycle.failure)
+                return await error_response(refusal)(scope, receive, send)
+        return await self._routes(scope, receive, send)
+
+    def _probes_only(self) -> FastAPI:
+        # The documentation pages would load scripts from another host.
+        routes = FastAPI(
+            title="Lockstep",
+            docs_url=None,
+            redoc_url=None,
+            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        )
+        handle_errors(routes)
+        routes.include_router(probe_routes(self.lifecycle))
+        return routes
+
+    def _with_middleware(self, app: ASGIApp) -> ASGIApp:
+        """From the inside out. All of it wraps FastAPI, so that a 500 gets its headers too."""
+        options = self._options
+        app = LimitOpenRequests(app, self._connections.max_requests, _UNCOUNTED_PATHS)
+        app = LimitBody(app, options.max_request_bytes)
+        if options.api_keys:
+            app = RequireKey(app, options.api_keys, _OPEN_PATHS)
+        if options.allowed_origins:  # outside the key, which a browser's preflight never carries
+            app = CORSMiddleware(
+                app,
+                allow_origins=options.allowed_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After", "X-Request-Id"],
+            )
+        return RequestLog(app, _OPEN_PATHS, self._errors)

@@ -1,13 +1,14 @@
 """Prometheus metrics with vLLM's names, labels and buckets, so that its dashboards carry over."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 
 from serve.api.admission import Admission
+from serve.api.probes import Lifecycle, State
 from serve.engine.requests import Request, Update
 from serve.outputs import FinishReason
 from serve.service import Service
@@ -20,6 +21,14 @@ _TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75,
 _REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480,
                     960, 1920, 7680)
 # fmt: on
+
+
+@dataclass(frozen=True, slots=True)
+class HttpCounts:
+    """The HTTP side's counters. No client chooses a key, so the labels are few."""
+
+    errors: Mapping[int, int]  # by status
+    dropped_connections: Mapping[str, int]  # by reason
 
 
 @dataclass(slots=True)
@@ -37,10 +46,18 @@ class _Timeline:
 class Metrics:
     """An `Observer` of the service. All but the histograms is read only when it is scraped."""
 
-    def __init__(self, service: Service, admission: Admission, model_name: str) -> None:
+    def __init__(
+        self,
+        service: Service,
+        admission: Admission,
+        lifecycle: Lifecycle,
+        http: HttpCounts,
+        model_name: str,
+    ) -> None:
         self.prompt_tokens = 0
         self.output_tokens = 0
         self._service, self._admission = service, admission
+        self._lifecycle, self._http = lifecycle, http
         self._labels = {"model_name": model_name, "engine": "0"}
         self._open: dict[int, _Timeline] = {}
         self._endings = dict.fromkeys(get_args(FinishReason), 0)
@@ -126,8 +143,24 @@ class Metrics:
         )
         yield self._family(
             "vllm:admission_rejections_total",
-            "Requests refused with 429.",
+            "Requests refused because the queue was full.",
             [({"reason": "max_num_queued_reqs"}, self._admission.rejections)],
+        )
+        yield self._family(
+            "lockstep:http_errors_total",
+            "HTTP requests that ended with a status from 400 up.",
+            [({"status": str(status)}, count) for status, count in self._http.errors.items()],
+        )
+        yield self._family(
+            "lockstep:connections_dropped_total",
+            "Connections closed because their headers were late, or to make room.",
+            [({"reason": why}, count) for why, count in self._http.dropped_connections.items()],
+        )
+        present, _ = self._lifecycle.describe()
+        yield self._family(
+            "lockstep:engine_state",
+            "1 for the state that the engine is in, and 0 for the others.",
+            [({"state": state}, state == present) for state in get_args(State)],
         )
         yield self._family(
             "lockstep:expert_tokens_total",

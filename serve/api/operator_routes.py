@@ -1,31 +1,20 @@
-"""The routes for those who run the server: its health, metrics, version and page."""
+"""The routes for those who run the server: its metrics, version and page."""
 
 import base64
 import hashlib
 import re
 from importlib import metadata, resources
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
 from serve.api.metrics import Metrics
-from serve.service import Service
-
-# Probes and scrapers send no key, and the page is where a person types one in.
-OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
 
 
-def operator_routes(service: Service, metrics: Metrics) -> APIRouter:
+def operator_routes(metrics: Metrics) -> APIRouter:
     router = APIRouter()
     html = resources.files("serve.api").joinpath("page.html").read_text("utf-8")
     page_headers = {"Content-Security-Policy": _policy(html)}
-
-    @router.get("/health")
-    @router.head("/health", include_in_schema=False)
-    async def health() -> Response:
-        if trouble := service.trouble:
-            raise HTTPException(503, trouble)
-        return Response()
 
     @router.get("/metrics")
     async def scrape() -> Response:

@@ -23,6 +23,8 @@ from serve.service import Service
 
 logger = logging.getLogger(__name__)
 
+_IDLE_CONNECTIONS = 4096  # allowed beside one for each place in the queue
+_OWN_DESCRIPTORS = 384  # for grammar compilers, and the files of old and new weights
 _STALLED_SECONDS = 120  # a client that takes no bytes for this long loses its place
 _PORT = checked(int, lambda port: 0 <= port <= 65535, "from 0 to 65535")
 _SECONDS = checked(float, lambda seconds: seconds >= 0, "a number from 0")
@@ -83,9 +85,11 @@ def run(arguments: argparse.Namespace) -> None:
             "--enable-rollout-control lets clients replace the model, so it needs --api-key."
         )
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
-    with _listen(arguments.host, arguments.port) as listener, closing(Service(config)) as service:
+    with _listen(arguments.host, arguments.port) as listener:
         from serve.api.app import AppOptions
-        from serve.api.server import run_server
+        from serve.api.connections import claim_descriptors
+        from serve.api.server import HttpServer
+        from serve.cluster.launcher import descriptors_to_restart
 
         options = AppOptions(
             model_names=model_names(arguments),
@@ -95,18 +99,25 @@ def run(arguments: argparse.Namespace) -> None:
             max_num_queued_reqs=arguments.max_num_queued_reqs,
             enable_rollout_control=arguments.enable_rollout_control,
         )
-        host, port = listener.getsockname()[:2]
-        if not keys and not ipaddress.ip_address(host).is_loopback:
-            logger.warning("There is no --api-key: anyone who can reach this port is served.")
-        logger.info(
-            "Serving %s at http://%s:%d/v1 (context: %s tokens, KV cache: %s tokens)",
-            options.model_names[0],
-            f"[{host}]" if ":" in host else host,
-            port,
-            f"{service.frontend.max_length:,}",
-            f"{service.frontend.capacity.tokens:,}",
+        connections = claim_descriptors(
+            options.max_num_queued_reqs + _IDLE_CONNECTIONS,
+            reserved=_OWN_DESCRIPTORS + descriptors_to_restart(config),
         )
-        run_server(service, options, listener, arguments.shutdown_timeout)
+        host, port = listener.getsockname()[:2]
+        with (
+            HttpServer(listener, options, connections, arguments.shutdown_timeout) as server,
+            closing(Service(config)) as service,
+        ):
+            if not keys and not ipaddress.ip_address(host).is_loopback:
+                logger.warning("There is no --api-key: anyone who can reach this port is served.")
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            server.serve_model(
+                service,
+                f"Serving {options.model_names[0]} at http://{address}/v1 "
+                f"(context: {service.frontend.max_length:,} tokens, "
+                f"KV cache: {service.frontend.capacity.tokens:,} tokens, "
+                f"connections: {connections:,})",
+            )
 
 
 def _origins(text: str) -> list[str]:

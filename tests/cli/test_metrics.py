@@ -47,6 +47,19 @@ def test_an_aborted_request_is_counted_but_not_timed(server):
     assert (totals(server) - before)["e2e_request_latency_seconds_count"] == 0
 
 
+def test_http_errors_are_counted_by_status_alone(server):
+    def errors():
+        return Counter(server.by_label("lockstep:http_errors_total", "status"))
+
+    before = errors()
+    for path in ("/one", "/another"):
+        server.post(path)
+    server.post(json={"prompt": []})
+    server.post(json={"prompt": [5], "max_tokens": 1})
+    assert server.probe("/v1/models") == [401]
+    wait_for(lambda: errors() - before == {"404": 2, "400": 1, "401": 1})
+
+
 def test_the_status_line_gives_rates_while_busy_and_is_silent_when_idle(monkeypatch, caplog):
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(status_log, "time", clock)

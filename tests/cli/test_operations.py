@@ -30,7 +30,7 @@ def send(server, body):
     return connection
 
 
-def test_every_route_but_three_needs_a_key(server):
+def test_every_route_of_the_api_needs_a_key(server):
     paths = httpx.get(f"{server.url}/openapi.json", headers=server.headers).json()["paths"]
     assert "/v1/completions" in paths
     with httpx.Client(base_url=server.url) as client:
@@ -168,6 +168,27 @@ def test_a_request_is_logged_by_its_id_without_its_text(server):
         line = rf"{path} {response.status_code} in \S+ s, id {response.headers['x-request-id']}\n"
         wait_for(lambda line=line: re.search(line, server.log.read_text()))
     assert not re.search("secret|two words|first-key", server.log.read_text())
+
+
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7"
+
+
+@pytest.mark.parametrize(
+    ("header", "logged"),
+    [
+        (f"00-{TRACE}-01", f"00-{TRACE}-01"),
+        (f"01-{TRACE}-00-a later field", f"01-{TRACE}-00"),
+        (f"00-{TRACE}-01-forged", None),
+        (f"ff-{TRACE}-01", None),
+        (f"00-{TRACE.upper()}-01", None),
+        (f"00-{'0' * 32}-{'1' * 16}-01", None),
+        (f"00-{'1' * 32}-{'0' * 16}-01", None),
+    ],
+)
+def test_only_a_valid_traceparent_is_logged(server, header, logged):
+    request_id = server.post("/nowhere", headers={"traceparent": header}).headers["x-request-id"]
+    line = wait_for(lambda: re.search(rf"id {request_id}(.*)\n", server.log.read_text()))
+    assert line[1] == (f", traceparent {logged}" if logged else "")
 
 
 def test_an_idle_server_uses_no_cpu(server):

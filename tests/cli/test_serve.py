@@ -95,6 +95,11 @@ def test_sigterm_lets_open_requests_finish_and_ctrl_c_then_ends_the_rest(roomy):
             wait_for(lambda: "Open requests (3)" in server.log.read_text())
             with pytest.raises(httpx.TransportError):
                 httpx.get(f"{server.url}/health")
+            assert server.probe("/livez", "/readyz") == [200, 503]
+            assert "draining" in httpx.get(f"{server.url}/readyz").text
+            assert server.state() == "draining"
+            with pytest.raises(httpx.TransportError):
+                server.post(json={"prompt": [5]})
         assert last_event(short)["choices"][0]["finish_reason"] == "length"
 
         server.process.send_signal(signal.SIGINT)
