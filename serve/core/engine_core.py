@@ -37,9 +37,10 @@ class _StepTokens(NamedTuple):
     most: int  # enough to be bound by arithmetic
     pipelined: int  # fewer, since a pipeline idles while it fills
     cheap: int  # few enough to be bound by memory
+    paced: int  # the fewest that pacing leaves to prompts
 
 
-_CPU_TOKENS, _GPU_TOKENS = _StepTokens(512, 128, 12), _StepTokens(8192, 1024, 128)
+_CPU_TOKENS, _GPU_TOKENS = _StepTokens(512, 128, 12, 4), _StepTokens(8192, 1024, 128, 128)
 _DEFAULT_DISK_GIB = 16
 
 
@@ -57,6 +58,7 @@ class EngineCore:
         """If nobody is `streaming`, steps are not paced. A restart gives its `footprint`."""
         self._config, self._workers, self._replica = config, workers, replica
         self._state = state
+        self._tokens = _GPU_TOKENS if workers.on_gpu else _CPU_TOKENS
         new_drafter = None
         if config.speculative_config is not None:
             new_drafter = partial(
@@ -67,7 +69,8 @@ class EngineCore:
         self.footprint = footprint or workers.execute(MeasureMemory(self._capacity(1)))
         self.capacity = workers.capacity = self._capacity(self.footprint.num_blocks)
         workers.execute(AllocateCache(self.capacity if state.holds_cache else None))
-        pacer = Pacer() if streaming and not config.max_num_batched_tokens else None
+        paced = streaming and not config.max_num_batched_tokens
+        pacer = Pacer(self._tokens.paced) if paced else None
         self.engine = Engine(workers, config.enable_prefix_caching, new_drafter, pacer)
         self._start_afresh()
         self._hold(state)
@@ -119,8 +122,7 @@ class EngineCore:
         self.engine.scheduler.weight_version = self._state.model.weight_version
 
     def _capacity(self, num_blocks: int) -> Capacity:
-        config, spec = self._config, self._state.model.spec
-        tokens = _GPU_TOKENS if self._workers.on_gpu else _CPU_TOKENS
+        config, spec, tokens = self._config, self._state.model.spec, self._tokens
         usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
         most = config.max_num_batched_tokens or usual
         return Capacity(

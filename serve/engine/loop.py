@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from serve.engine.budget import Pacer, even_share
 from serve.engine.cache.manager import KVManager
@@ -17,9 +18,18 @@ from serve.engine.steps import Executor, Step, StepResult
 
 _FETCH_PATIENCE = 0.05  # seconds to wait for a tier before looking for new requests
 _SAVED_AT_ONCE = 64  # blocks
+_TURN_PER_WAIT = 10  # the most of its turn that a step is charged, for each second waited for it
+
+
+class _InFlight(NamedTuple):
+    plan: Plan
+    wait: Callable[[], StepResult]
+    submit_seconds: float  # that the host took to plan and submit it
 
 
 class Engine:
+    """Runs the scheduler's steps on an executor, with as many in flight as it can use."""
+
     def __init__(
         self,
         executor: Executor,
@@ -30,8 +40,8 @@ class Engine:
         self.executor = executor
         self.paused = False
         self._prefix_caching, self._new_drafter, self._pacer = prefix_caching, new_drafter, pacer
-        self._in_flight: deque[tuple[Plan, Callable[[], StepResult]]] = deque()
-        self._step_began = 0.0
+        self._in_flight: deque[_InFlight] = deque()
+        self._turn_began = 0.0  # when the oldest step in flight became the oldest
         self.scheduler = self._new_scheduler(Offload())
 
     @property
@@ -58,18 +68,12 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Fill the queue of steps in flight, then wait for the oldest."""
-        offload = self.scheduler.kv.offload
         if not self._in_flight:
-            self._step_began = time.monotonic()
-        while (
-            not self.paused
-            and len(self._in_flight) < self.executor.depth
-            and (plan := self.scheduler.schedule(self._budget()))
-        ):
-            offload.attach(plan.step)
-            self._in_flight.append((plan, self.executor.submit(plan.step)))
+            self._turn_began = time.monotonic()
+        while not self.paused and len(self._in_flight) < self.executor.depth and self._submit():
+            pass
         if not self._in_flight:
-            offload.wait_for_fetch(_FETCH_PATIENCE)
+            self.scheduler.kv.offload.wait_for_fetch(_FETCH_PATIENCE)
             return []
         return self._complete_oldest()
 
@@ -105,21 +109,37 @@ class Engine:
         self.scheduler = self._new_scheduler(broken.kv.offload)
         self.scheduler.weight_version = broken.weight_version
 
+    def _submit(self) -> bool:
+        """Start the next step, if there is anything to compute."""
+        began = time.monotonic()
+        if not (plan := self.scheduler.schedule(self._budget())):
+            return False
+        self.scheduler.kv.offload.attach(plan.step)
+        wait = self.executor.submit(plan.step)
+        self._in_flight.append(_InFlight(plan, wait, time.monotonic() - began))
+        if self._pacer:
+            self._pacer.submitted(plan)
+        return True
+
     def _budget(self) -> int:
         budget = self.executor.capacity.max_num_batched_tokens
         if self.executor.stages > 1:
-            in_flight = sum(sum(plan.step.counts) for plan, _ in self._in_flight)
+            in_flight = sum(sum(each.plan.step.counts) for each in self._in_flight)
             budget = min(budget, even_share(self.scheduler, in_flight, self.executor.depth) or 1)
         if self._pacer and (limit := self._pacer.limit(self.scheduler)):
             budget = min(budget, limit)
         return budget
 
     def _complete_oldest(self) -> list[Update]:
-        plan, wait = self._in_flight.popleft()
+        plan, wait, submit_seconds = self._in_flight.popleft()
+        wait_began = time.monotonic()
         result = wait()
-        began, self._step_began = self._step_began, time.monotonic()
+        now = time.monotonic()
         if self._pacer:
-            self._pacer.record(plan, self._step_began - began)
+            # A step that was hardly waited for was done early, and its turn went on later submits.
+            turn = min(now - self._turn_began, _TURN_PER_WAIT * (now - wait_began))
+            self._pacer.completed(plan, max(submit_seconds, turn))
+        self._turn_began = now
         self.scheduler.kv.offload.collect(result)
         if result.expert_tokens:
             self.scheduler.totals += Stats(expert_tokens=result.expert_tokens)
