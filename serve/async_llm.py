@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import uuid
 import weakref
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
 from serve.config import Config
+from serve.errors import EngineError
 from serve.outputs import RequestOutput
 from serve.rollouts import NamedTensors, Tags
 from serve.sampling_params import SamplingParams
@@ -17,13 +19,13 @@ from serve.text.tokenizer import Message
 
 
 class AsyncLLM:
-    """Takes the same arguments as `LLM`. Creating one blocks until the model is loaded."""
+    """A model that streams its outputs. It takes `LLM`'s arguments, and blocks while it loads."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._service = Service(Config.from_options(model, options))
         weakref.finalize(self, self._service.close)
 
-    async def generate(
+    def generate(
         self,
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
@@ -35,13 +37,7 @@ class AsyncLLM:
 
         Cancelling the task or closing the generator aborts the request.
         """
-        prepare = self._service.frontend.prepare
-        generation = await asyncio.to_thread(
-            prepare, prompt, sampling_params, request_id, priority=priority
-        )
-        async with aclosing(self._service.stream([generation])) as outputs:
-            async for _, output in outputs:
-                yield output
+        return self._stream(prompt, sampling_params, request_id, priority=priority)
 
     async def chat(
         self,
@@ -51,16 +47,16 @@ class AsyncLLM:
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
-        prompt = await asyncio.to_thread(
-            self._service.frontend.chat_prompt, messages, **template_options
-        )
-        async with aclosing(self.generate(prompt, sampling_params, request_id)) as outputs:
+        render = self._service.frontend.chat_template.render
+        text = await asyncio.to_thread(render, messages, **template_options)
+        stream = self._stream(text, sampling_params, request_id, add_special_tokens=False)
+        async with aclosing(stream) as outputs:
             async for output in outputs:
                 yield output
 
     async def abort(self, request_id: str) -> None:
         """End a request early. Its last output has the finish reason "abort"."""
-        self._service.abort(request_id)
+        await self._service.tracker.abort(request_id)
 
     async def pause_generation(self, mode: PauseMode = "abort") -> None:
         """Open requests end (abort), or wait without their KV (retract) or with it (in_place)."""
@@ -109,3 +105,15 @@ class AsyncLLM:
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+
+    async def _stream(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None, **options: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        if self._service.failure:
+            raise EngineError(self._service.failure)
+        # Random, since a caller may choose any id of its own.
+        options["request_id"] = request_id or uuid.uuid4().hex
+        generations = await self._service.frontend.prepare_async([prompt], params, **options)
+        async with aclosing(self._service.tracker.stream(generations)) as outputs:
+            async for _, output in outputs:
+                yield output

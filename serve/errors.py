@@ -13,5 +13,9 @@ class RequestError(ValueError):
         self.param = param
 
 
+class OverloadedError(RequestError):
+    """A request was refused because a queue is full. It may be sent again later."""
+
+
 class EngineError(RuntimeError):
     """An accepted request could not be finished."""

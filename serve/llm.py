@@ -1,6 +1,5 @@
 """`LLM`: a list of prompts in, a list of outputs out. On one device, no process is started."""
 
-import logging
 import os
 import threading
 import weakref
@@ -12,28 +11,20 @@ from tqdm.auto import tqdm
 
 from serve.config import Config
 from serve.core.commands import EngineCommand
-from serve.engine.requests import Capacity, Request, Update
-from serve.errors import EngineError, RequestError
+from serve.engine.requests import Capacity
+from serve.errors import EngineError
 from serve.models.description import ModelDescription, describe_model
 from serve.outputs import RequestOutput
 from serve.rollouts import NamedTensors, Rollouts, Tags
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend, Prompt
-from serve.text.generation import Generation
 from serve.text.tokenizer import Message, Tokenizer
-
-logger = logging.getLogger(__name__)
+from serve.tracker import EngineClient, RequestTracker
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class _Backend(Protocol):
-    def add(self, requests: list[Request]) -> None: ...
-
-    def abort(self, ids: list[int]) -> None: ...
-
-    def poll(self) -> list[Update]: ...
-
+class _Backend(EngineClient, Protocol):
     def control(self, command: EngineCommand) -> None: ...
 
     def close(self) -> None: ...
@@ -49,6 +40,7 @@ class LLM:
         self._backend, capacity = _start(config, description)
         self._close_backend = weakref.finalize(self, self._backend.close)
         self._frontend = Frontend(config, description, tokenizer, capacity)
+        self._tracker = RequestTracker(self._backend)
         self._rollouts = Rollouts(config, description, self._backend.control)
         self._lock = threading.Lock()
 
@@ -61,20 +53,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        generations = []
-        for index, params in enumerate(_one_each(sampling_params, len(listed))):
-            try:
-                generations.append(self._frontend.prepare(listed[index], params))
-            except RequestError as error:
-                place = f"Prompt {index}: " if len(listed) > 1 else ""
-                raise RequestError(f"{place}{error}", error.param) from None
-        with self._lock:
-            if not self._close_backend.alive:
-                raise EngineError("This LLM is closed.")
-            if not self._rollouts.state.holds_cache:
-                raise EngineError("Its memory is released. Call resume_memory_occupation first.")
-            _run(self._backend, generations, use_tqdm)
-        return [generation.output() for generation in generations]
+        return self._run(listed, sampling_params, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -87,11 +66,9 @@ class LLM:
         """Like `generate`, for one conversation or a list of them."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [
-            self._frontend.chat_prompt(conversation, **template_options)
-            for conversation in conversations
-        ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        render = self._frontend.chat_template.render
+        texts = [render(conversation, **template_options) for conversation in conversations]
+        return self._run(texts, sampling_params, use_tqdm, add_special_tokens=False)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What is used when none are given: the model's own defaults, if it has any."""
@@ -138,13 +115,35 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _run(
+        self, prompts: Sequence[Prompt], params: Params, use_tqdm: bool, add_special_tokens: bool
+    ) -> list[RequestOutput]:
+        if self._backend.failure:
+            raise EngineError(self._backend.failure)
+        generations = self._frontend.prepare_many(
+            prompts, params, add_special_tokens=add_special_tokens, output_kind="final"
+        )
+        with self._lock:
+            if not self._close_backend.alive:
+                raise EngineError("This LLM is closed.")
+            if not self._rollouts.state.holds_cache:
+                raise EngineError("Its memory is released. Call resume_memory_occupation first.")
+            if not use_tqdm:
+                return self._tracker.run(generations, lambda finished, tokens: None)
+            with _ProgressBar(total=len(generations), desc="Generating", unit="prompt") as bar:
+                return self._tracker.run(generations, bar.advance)
 
-def _one_each(params: Params, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, Sequence):
-        return [params] * count
-    if len(params) != count:
-        raise RequestError(f"There are {count:,} prompts but {len(params):,} SamplingParams.")
-    return params
+
+class _ProgressBar(tqdm):
+    """Counts finished prompts, and shows the rate of tokens beside them."""
+
+    _tokens = 0
+
+    def advance(self, finished: int, tokens: int) -> None:
+        self._tokens += tokens
+        rate = self._tokens / max(self.format_dict["elapsed"], 1e-3)
+        self.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+        self.update(finished)
 
 
 def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:
@@ -163,31 +162,3 @@ def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]
     except BaseException:
         supervisor.close()
         raise
-
-
-def _run(backend: _Backend, generations: list[Generation], use_tqdm: bool) -> None:
-    owners = {request.id: each for each in generations for request in each.requests}
-    bar = tqdm(total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm)
-    generated = 0
-    try:
-        backend.add([request for each in generations for request in each.requests])
-        while owners:
-            finished = 0
-            for update in backend.poll():
-                if not (generation := owners.get(update.id)):
-                    continue
-                generated += len(update.token_ids)
-                if stopped := generation.apply(update):
-                    backend.abort([update.id])
-                if update.error:
-                    logger.warning("Request %s failed. %s", generation.request_id, update.error)
-                if stopped or update.finish_reason:
-                    del owners[update.id]
-                    finished += not generation.unfinished
-            if use_tqdm:
-                rate = generated / max(bar.format_dict["elapsed"], 1e-3)
-                bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
-                bar.update(finished)
-    finally:
-        bar.close()
-        backend.abort(list(owners))

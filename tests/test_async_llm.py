@@ -37,7 +37,7 @@ async def collect(outputs):
 def test_a_reader_of_the_final_output_gets_no_other(engine, llm):
     generation = engine._service.frontend.prepare("Hello", replace(SEEDED, n=2))
     generation.output_kind = "final"
-    [(_, output)] = run(collect(engine._service.stream([generation])))
+    [(_, output)] = run(collect(engine._service.tracker.stream([generation])))
     assert answer(output) == answer(llm.generate("Hello", replace(SEEDED, n=2))[0])
 
 

@@ -57,7 +57,7 @@ class App:
         admission = Admission(options.max_num_queued_reqs)
         http = HttpCounts(self._errors, self._connections.dropped)
         metrics = Metrics(service, admission, self.lifecycle, http, options.model_names[0])
-        service.observers.append(metrics)
+        service.tracker.observers.append(metrics)
 
         routes = self._probes_only()
         routes.include_router(

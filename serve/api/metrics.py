@@ -81,8 +81,9 @@ class Metrics:
         self._prompt_length = add("request_prompt_tokens", "Tokens in a prompt.", lengths)
         self._output_length = add("request_generation_tokens", "Tokens in an output.", lengths)
 
-    def submitted(self, request: Request) -> None:
-        self._open[request.id] = _Timeline(len(request.prompt), time.monotonic())
+    def submitted(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._open[request.id] = _Timeline(len(request.prompt), time.monotonic())
 
     def advanced(self, update: Update) -> None:
         now, timeline = time.monotonic(), self._open[update.id]

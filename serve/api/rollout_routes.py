@@ -44,7 +44,7 @@ def rollout_routes(service: Service) -> APIRouter:
     @router.post("/update_weights_from_disk")
     def update_weights_from_disk(request: UpdateRequest) -> Response:
         if request.abort_all_requests:
-            service.abort_all()
+            service.tracker.abort_all()
         stats = service.stats
         try:
             version = rollouts.update_from_disk(

@@ -26,6 +26,11 @@ class InlineEngine:
         self._grammars = Grammars(model)
 
     @property
+    def failure(self) -> str | None:
+        """Why it can serve no more."""
+        return None if self._core else "The engine is closed."
+
+    @property
     def engine(self) -> Engine:
         return self._open_core().engine
 

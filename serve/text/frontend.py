@@ -1,9 +1,13 @@
 """Admission: checks a prompt and its parameters, so that the engine only sees what it can run."""
 
+import asyncio
 import itertools
 import os
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -15,17 +19,56 @@ from serve.models.description import ModelDescription
 from serve.sampling_params import SamplingParams, number, token_ids
 from serve.text.chat_template import ChatTemplate
 from serve.text.defaults import read_eos_token_ids, read_sampling_defaults
-from serve.text.generation import Generation
+from serve.text.generation import Generation, OutputKind
 from serve.text.grammar_compiler import Grammar, GrammarCompiler
-from serve.text.tokenizer import Message, Tokenizer
+from serve.text.tokenizer import Tokenizer
 from serve.text.turn import Turn
 
 # Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add a "cache_salt".
 Prompt = str | Mapping[str, Any]
 _PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "cache_salt"})
+MAX_QUEUED_GRAMMARS = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CallOptions:
+    """What one HTTP request or `generate` call asks for, besides prompts and their parameters."""
+
+    add_special_tokens: bool = True  # a chat template writes its own
+    must_fit: bool = False  # whether to refuse a max_tokens that the context would cut short
+    priority: int = 0
+    turn: Turn | None = None
+    output_kind: OutputKind = "cumulative"
+    request_id: str | None = None  # for a call with one prompt; by default, each has a number
+
+
+@dataclass(frozen=True, slots=True)
+class _CheckedPrompt:
+    text: str | None
+    tokens: list[int]
+    max_tokens: int
+    salt: str
+
+
+@dataclass(frozen=True, slots=True)
+class _CheckedParams:
+    """Parameters, and what follows from them for every sequence that has them."""
+
+    params: SamplingParams
+    stop_token_ids: frozenset[int]
+    skipped: Set[int]  # tokens that are left out of the text
+    grammar: Future[str] | None
+
+
+_Checked = tuple[_CheckedPrompt, _CheckedParams]
 
 
 class Frontend:
+    """Turns prompts and parameters into generations, and refuses whatever the engine could not run.
+
+    The prompts of one call have one caller, and share all that comes from the same parameters.
+    """
+
     def __init__(
         self, config: Config, model: ModelDescription, tokenizer: Tokenizer, capacity: Capacity
     ) -> None:
@@ -44,78 +87,116 @@ class Frontend:
         self._eos_token_ids = read_eos_token_ids(folder, model.spec.vocab_size)
         if tokenizer.eos_token_id is not None and tokenizer.eos_token_id < model.spec.vocab_size:
             self._eos_token_ids.add(tokenizer.eos_token_id)
-        self._compiler = GrammarCompiler(model)
+        # The batch command keeps twice as many requests open as can run, and must not be refused.
+        most_open = 2 * config.max_num_seqs * config.data_parallel_size
+        self._compiler = GrammarCompiler(model, max(MAX_QUEUED_GRAMMARS, most_open))
+        self._callers = itertools.count()
         self._sequence_ids = itertools.count()
 
-    def chat_prompt(self, messages: Sequence[Message], **options: Any) -> dict[str, Any]:
-        """The options are those of `ChatTemplate.render`."""
-        text = self.chat_template.render(messages, **options)
-        ids = self.tokenizer.encode(text, add_special_tokens=False)
-        return {"prompt": text, "prompt_token_ids": ids}
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, **options: Any) -> Generation:
+        """The options, here and below, are those of `CallOptions`."""
+        return self.prepare_many([prompt], params, **options)[0]
 
-    def prepare(
+    def prepare_many(
         self,
-        prompt: Prompt,
-        params: SamplingParams | None,
-        request_id: str | None = None,
-        must_fit: bool = False,
-        priority: int = 0,
-        turn: Turn | None = None,
-    ) -> Generation:
-        """An output ends where the context does, unless its max_tokens `must_fit`."""
-        params = self.default_params if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"Expected SamplingParams, not {reprlib.repr(params)}.")
-        priority = number("priority", priority, int, -(2**63), 2**63 - 1)
-        text, tokens, salt = self._read_prompt(prompt)
-        if len(tokens) > (kept := self._tokens_kept(params) or len(tokens)):
-            text, tokens = None, tokens[-kept:]
-        max_tokens = self._max_tokens(len(tokens), params, must_fit)
-        self.check_vocabulary("prompt", tokens)
-        self.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
-        self.check_vocabulary("logit_bias", params.logit_bias or ())
-        added = self.tokenizer.added_ids
-        tags = {tag: added[tag] for tag in (turn.tags if turn else ()) if tag in added}
-        grammar = self._grammar(params, turn, tags)
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams | None] | None,
+        **options: Any,
+    ) -> list[Generation]:
+        """The parameters are one for all, or one for each. It blocks."""
+        call = CallOptions(**options)
+        return self._build(self._check(prompts, params, call), len(prompts), call)
 
+    async def prepare_async(
+        self, prompts: Sequence[Prompt], params: SamplingParams | None, **options: Any
+    ) -> list[Generation]:
+        """The work is done in a thread, but waiting for a grammar holds none."""
+        call = CallOptions(**options)
+        checked = await asyncio.to_thread(list, self._check(prompts, params, call))
+        if checked and (grammar := checked[0][1].grammar):
+            await asyncio.shield(asyncio.wrap_future(grammar))
+        return await asyncio.to_thread(self._build, checked, len(prompts), call)
+
+    def close(self) -> None:
+        """End the processes that compile grammars, if there are any."""
+        self._compiler.close()
+
+    def _check(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams | None] | None,
+        call: CallOptions,
+    ) -> Iterator[_Checked]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts):,} prompts but {len(each):,} SamplingParams."
+            )
+        shared: dict[int, _CheckedParams] = {}  # by identity
+        for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
+            with _naming_prompt(index, len(prompts)):
+                given = self.default_params if given is None else given
+                if not isinstance(given, SamplingParams):
+                    raise RequestError(f"Expected SamplingParams, not {reprlib.repr(given)}.")
+                checked = self._check_prompt(prompt, given, call)
+                if id(given) not in shared:
+                    shared[id(given)] = self._check_params(given, call.turn)
+            yield checked, shared[id(given)]
+
+    def _build(
+        self, checked: Iterable[_Checked], count: int, call: CallOptions
+    ) -> list[Generation]:
+        caller, generations = next(self._callers), []
+        priority = number("priority", call.priority, int, -(2**63), 2**63 - 1)
+        for index, (prompt, shared) in enumerate(checked):
+            with _naming_prompt(index, count):
+                requests = self._requests(prompt, shared, caller, priority)
+            name = call.request_id or str(requests[0].id)
+            generations.append(
+                Generation(
+                    name, prompt.text, requests, self.tokenizer, shared.skipped, call.output_kind
+                )
+            )
+        return generations
+
+    def _requests(
+        self, prompt: _CheckedPrompt, shared: _CheckedParams, caller: int, priority: int
+    ) -> list[Request]:
+        params, grammar = shared.params, shared.grammar.result() if shared.grammar else None
         ids = [next(self._sequence_ids) for _ in range(params.n)]
-        stop_ids = frozenset(params.stop_token_ids or ())
-        long_rope = self._spec.rope.is_long(len(tokens), max_tokens)
+        long_rope = self._spec.rope.is_long(len(prompt.tokens), prompt.max_tokens)
         # With prefix caching off, a salt of its own still lets a prompt's samples share it.
         scope = "" if self._prefix_caching else ids[0]
-        requests = [
+        cache_salt = ascii((long_rope, scope, prompt.salt)).encode()
+        return [
             Request(
                 id=id_,
-                prompt=tokens,
+                prompt=prompt.tokens,
                 params=params,
                 seed=_sample_seed(params.seed, index),
-                max_tokens=max_tokens,
-                stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_token_ids,
+                max_tokens=prompt.max_tokens,
+                stop_token_ids=shared.stop_token_ids,
                 score_prompt=params.prompt_logprobs is not None and index == 0,
                 long_rope=long_rope,
-                cache_salt=ascii((long_rope, scope, salt)).encode(),
+                cache_salt=cache_salt,
                 priority=priority,
                 grammar=grammar,
+                caller=caller,
             )
             for index, id_ in enumerate(ids)
         ]
-        special = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        skipped = special.difference(tags.values()) if tags else special
-        return Generation(request_id or str(ids[0]), text, requests, self.tokenizer, skipped)
 
-    def close(self) -> None:
-        """End the process that compiles grammars, if there is one."""
-        self._compiler.close()
-
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str]:
+    def _check_prompt(
+        self, prompt: Prompt, params: SamplingParams, call: CallOptions
+    ) -> _CheckedPrompt:
         parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(parts, Mapping) or not parts.keys() <= _PROMPT_KEYS:
             parts = {}
-        text = parts.get("prompt")
+        text, kept = parts.get("prompt"), self._tokens_kept(params)
         if parts.get("prompt_token_ids") is not None:
             tokens = token_ids("prompt", parts["prompt_token_ids"])
         elif isinstance(text, str):
-            tokens = self.tokenizer.encode(text)
+            tokens = self._encode(text, kept, call.add_special_tokens)
         else:
             raise RequestError(
                 'A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}, '
@@ -124,7 +205,40 @@ class Frontend:
             )
         if not tokens:
             raise RequestError("The prompt is empty.", "prompt")
-        return text, tokens, str(parts.get("cache_salt") or "")
+        if kept and len(tokens) > kept:
+            text, tokens = None, tokens[-kept:]
+        max_tokens = self._max_tokens(len(tokens), params, call.must_fit)
+        self.check_vocabulary("prompt", tokens)
+        return _CheckedPrompt(text, tokens, max_tokens, str(parts.get("cache_salt") or ""))
+
+    def _encode(self, text: str, kept: int | None, add_special_tokens: bool) -> list[int]:
+        """However long the text is, little more of it than the context holds is tokenized."""
+        if kept and kept <= self.max_length:
+            return self.tokenizer.encode_tail(text, kept, add_special_tokens)
+        if self.tokenizer.surely_exceeds(text, self.max_length):
+            raise self._too_long(f"over {self.max_length:,}")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _too_long(self, length: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {length} tokens but the context holds {self.max_length:,}. "
+            "Shorten it or set truncate_prompt_tokens.",
+            "prompt",
+        )
+
+    def _check_params(self, params: SamplingParams, turn: Turn | None) -> _CheckedParams:
+        self.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
+        self.check_vocabulary("logit_bias", params.logit_bias or ())
+        added = self.tokenizer.added_ids
+        tags = {tag: added[tag] for tag in (turn.tags if turn else ()) if tag in added}
+        stop_ids = frozenset(params.stop_token_ids or ())
+        special = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        return _CheckedParams(
+            params,
+            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_token_ids,
+            skipped=special.difference(tags.values()) if tags else special,
+            grammar=self._grammar(params, turn, tags),
+        )
 
     def _tokens_kept(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
@@ -134,7 +248,7 @@ class Frontend:
 
     def _grammar(
         self, params: SamplingParams, turn: Turn | None, tags: Mapping[str, int]
-    ) -> str | None:
+    ) -> Future[str] | None:
         answer = Grammar.of(params.structured_outputs) if params.structured_outputs else None
         grammar = turn.grammar(answer, tags) if turn else answer
         if grammar is None:
@@ -151,7 +265,7 @@ class Frontend:
                 "This model has no end token with which to finish a grammar. Set stop_token_ids.",
                 "stop_token_ids",
             )
-        return self._compiler.compile(grammar)
+        return self._compiler.submit(grammar)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, must_fit: bool) -> int:
         room = self.max_length - prompt_length
@@ -159,11 +273,7 @@ class Frontend:
         if must_fit:
             least = params.max_tokens or least
         if room < 0:
-            raise RequestError(
-                f"The prompt has {prompt_length:,} tokens but the context holds "
-                f"{self.max_length:,}. Shorten it or set truncate_prompt_tokens.",
-                "prompt",
-            )
+            raise self._too_long(f"{prompt_length:,}")
         if room < least:
             raise RequestError(
                 f"The request needs {prompt_length + least:,} tokens ({prompt_length:,} of them "
@@ -191,6 +301,17 @@ class Frontend:
                 raise RequestError(
                     f"{name} has the token id {token}, but ids run from 0 to {size - 1:,}.", name
                 )
+
+
+@contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Says which of several prompts was refused."""
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"Prompt {index}: {error}", error.param) from None
 
 
 def _sample_seed(seed: int | None, index: int) -> int:

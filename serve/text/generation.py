@@ -1,6 +1,6 @@
 """Gathers the engine's updates for one prompt into its output."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Literal
 
 from serve.engine.requests import Request, TokenLogprobs, Update
@@ -9,11 +9,16 @@ from serve.text.detokenizer import Detokenizer
 from serve.text.stop_strings import StoppableText
 from serve.text.tokenizer import Tokenizer
 
+# Whether each output holds everything so far, or what is new, or whether only the last is wanted.
+OutputKind = Literal["cumulative", "delta", "final"]
+
+_COPIES_PER_DECODE = 512  # list items or characters that can be copied in the time of one decode
+
 
 class Choice:
-    """One of a prompt's n samples."""
+    """One of a prompt's n samples: its tokens, text and logprobs so far."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, skipped: Set[int]) -> None:
+    def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
         params = request.params
         self.request = request
         self.finish_reason: FinishReason | None = None
@@ -23,7 +28,7 @@ class Choice:
         self._cumulative_logprob = 0.0
         self._weight_versions: list[tuple[str, int]] = []
         self._given_characters = self._given_tokens = 0
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, skipped)
+        self._detokenizer = detokenizer
         self._text = StoppableText(params.stop or (), params.include_stop_str_in_output)
 
     def extend(self, update: Update) -> None:
@@ -43,14 +48,20 @@ class Choice:
             if stop := self._text.append(self._detokenizer.push(token), may_stop):
                 self.finish_reason, self._stop_reason = "stop", stop
                 return
-        self.finish_reason = update.finish_reason
+        if update.finish_reason:
+            self._text.append(self._detokenizer.flush(), may_stop=False)
+            self.finish_reason = update.finish_reason
 
-    def output(self, index: int, only_new: bool) -> CompletionOutput:
+    def output(
+        self, index: int, only_new: bool, unread: CompletionOutput | None
+    ) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
         text = self._text.text if self.finish_reason else self._text.settled()
         characters, tokens = self._given_characters, self._given_tokens
         if only_new:
             self._given_characters, self._given_tokens = len(text), len(self._token_ids)
+            if unread:
+                characters, tokens = characters - len(unread.text), tokens - len(unread.token_ids)
         return CompletionOutput(
             index=index,
             text=text[characters:],
@@ -64,6 +75,11 @@ class Choice:
 
 
 class Generation:
+    """One prompt on its way to an output: a request for each sample, and what each has made.
+
+    One thread at a time may use it.
+    """
+
     def __init__(
         self,
         request_id: str,
@@ -71,52 +87,84 @@ class Generation:
         requests: list[Request],
         tokenizer: Tokenizer,
         skipped: Set[int],
+        output_kind: OutputKind,
     ) -> None:
         self.request_id = request_id
         self.requests = requests
-        # Its reader wants each output to hold everything, or what is new, or only the last one.
-        self.output_kind: Literal["cumulative", "delta", "final"] = "cumulative"
+        self.sequence_ids = [request.id for request in requests]
+        self.output_kind = output_kind
+        self.finished = False
         self._prompt = prompt
         self._tokenizer = tokenizer
-        self._choices = {request.id: Choice(request, tokenizer, skipped) for request in requests}
+        self._choices = {
+            request.id: Choice(request, Detokenizer(tokenizer, request.prompt, skipped))
+            for request in requests
+        }
         self._prompt_logprobs: list[Logprobs | None] | None = None
         self._num_cached_tokens = 0
+        self._tokens_to_copy = 0  # into its next output
+        params = requests[0].params
+        stop_characters = sum(map(len, params.stop or ()))
+        self._token_cost = 1 + (params.logprobs or 0) + stop_characters // _COPIES_PER_DECODE
 
-    @property
-    def unfinished(self) -> list[int]:
-        """The ids of its sequences that the engine should still be running."""
-        return [id_ for id_, choice in self._choices.items() if not choice.finish_reason]
+    def cost(self, updates: Sequence[Update]) -> int:
+        """Roughly what it takes to apply these and build an output, in tokens to decode."""
+        cost = len(self.requests) // 4 + self._tokens_to_copy // _COPIES_PER_DECODE
+        for update in updates:
+            cost += len(update.token_ids) * self._token_cost
+            if scores := update.prompt_logprobs:
+                cost += len(scores) * (1 + len(scores[0].token_ids))
+        return cost
 
     def apply(self, update: Update) -> bool:
         """Return whether a stop string has ended the sequence, which the engine cannot know."""
         choice = self._choices[update.id]
         if choice.finish_reason:
             return False
-        if choice.request is self.requests[0]:
+        if update.id == self.sequence_ids[0] and update.finish_reason != "abort":
             self._num_cached_tokens = update.num_cached_tokens
         if update.prompt_logprobs is not None:
             self._prompt_logprobs = self._describe_prompt(update.prompt_logprobs)
+        self._tokens_to_copy += len(update.token_ids)
         choice.extend(update)
-        return bool(choice.finish_reason and not update.finish_reason)
+        if not choice.finish_reason:
+            return False
+        self.finished = all(each.finish_reason for each in self._choices.values())
+        return not update.finish_reason
 
-    def abort(self) -> None:
-        for choice in self._choices.values():
-            choice.finish_reason = choice.finish_reason or "abort"
+    def fail(self) -> RequestOutput:
+        """End it as an error. The output is empty, since nothing that it holds can be trusted."""
+        self.finished = True
+        indices = range(len(self.requests))
+        return self._with(
+            [CompletionOutput(i, "", [], None, None, "error", None, []) for i in indices]
+        )
 
-    def output(self) -> RequestOutput:
-        """Each text only ever grows at its end."""
+    def output(self, unread: RequestOutput | None = None) -> RequestOutput:
+        """Each text only ever grows at its end. The output takes the place of an `unread` one."""
         only_new = self.output_kind == "delta"
-        finished, choices = not self.unfinished, list(self._choices.values())
         awaits_scores = self.requests[0].score_prompt and self._prompt_logprobs is None
-        if only_new and awaits_scores and not finished:
-            choices = []  # a stream starts with the prompt's scores, which one sample brings
+        if only_new and awaits_scores and not self.finished:
+            return self._with(
+                []
+            )  # a stream starts with the prompt's scores, which one sample brings
+        earlier = unread.outputs if unread else None
+        outputs = [
+            choice.output(index, only_new, earlier[index] if earlier else None)
+            for index, choice in enumerate(self._choices.values())
+        ]
+        if only_new:
+            self._tokens_to_copy = sum(len(each.token_ids) for each in outputs) if unread else 0
+        return self._with(outputs)
+
+    def _with(self, outputs: list[CompletionOutput]) -> RequestOutput:
         return RequestOutput(
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self.requests[0].prompt,
             prompt_logprobs=self._prompt_logprobs,
-            outputs=[choice.output(i, only_new) for i, choice in enumerate(choices)],
-            finished=finished,
+            outputs=outputs,
+            finished=self.finished,
             num_cached_tokens=self._num_cached_tokens,
         )
 

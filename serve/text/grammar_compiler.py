@@ -12,19 +12,20 @@ import sys
 import textwrap
 import threading
 import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from serve.errors import EngineError, RequestError
+from serve.errors import EngineError, OverloadedError, RequestError
 from serve.models.description import ModelDescription
 from serve.sampling_params import StructuredOutputsParams
 from serve.text.grammar import read_vocabulary
 
 CPU_SECONDS = 3.0
-_MAX_TRIALS = 4  # at once
+MAX_PROCESSES = 2
+_CACHED_GRAMMARS = 64
 
 
 class Part(NamedTuple):
@@ -37,6 +38,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
+    """What an output must match, before it is compiled."""
+
     start: str  # a Lark expression, over the rules and the parts (as @name)
     rules: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
@@ -57,36 +60,71 @@ class Grammar:
 
 
 class GrammarCompiler:
-    def __init__(self, model: ModelDescription) -> None:
-        self._model = model
-        self._idle: list[_Trials] = []  # one at most, since each holds the whole vocabulary
-        self._turns = threading.Semaphore(_MAX_TRIALS)
-        self.compile = lru_cache(maxsize=64)(self._compile)
+    """A bounded pool of processes that try grammars, with a bounded queue and a cache before it."""
+
+    def __init__(self, model: ModelDescription, max_queued: int) -> None:
+        self._model, self._max_queued = model, max_queued
+        self._threads = ThreadPoolExecutor(MAX_PROCESSES, "lockstep-grammars")
+        self._lock = threading.Lock()  # over all that follows
+        self._queued: dict[Grammar, Future[str]] = {}  # or being tried
+        self._compiled: dict[Grammar, Future[str]] = {}  # least recently used first
+        self._idle: list[_TrialProcess] = []
+        self._closed = False
+
+    def submit(self, grammar: Grammar) -> Future[str]:
+        """Its result is what `Grammars` takes, or a RequestError. Others may share the future."""
+        with self._lock:
+            if future := self._compiled.pop(grammar, None):
+                self._compiled[grammar] = future
+                return future
+            if grammar not in self._queued:
+                if len(self._queued) >= self._max_queued:
+                    raise OverloadedError(
+                        f"{self._max_queued:,} schemas and grammars are waiting to be compiled. "
+                        "Try again shortly."
+                    )
+                self._queued[grammar] = self._threads.submit(self._compile, grammar)
+            return self._queued[grammar]
 
     def close(self) -> None:
-        self._idle.clear()
+        with self._lock:
+            self._closed = True
+            self._idle.clear()
 
     def _compile(self, grammar: Grammar) -> str:
-        """What `Grammars` takes, or a RequestError."""
-        with self._turns:
-            trials = self._take_trials()
-            verdict = trials.run(grammar)
-            if trials.alive:
-                self._idle[:] = [trials]
+        verdict: dict[str, str] = {}
+        try:
+            verdict = self._try(grammar)
+        finally:
+            with self._lock:
+                future = self._queued.pop(grammar)
+                if "grammar" in verdict:
+                    self._compiled[grammar] = future
+                if len(self._compiled) > _CACHED_GRAMMARS:
+                    del self._compiled[next(iter(self._compiled))]
+                if not self._queued:
+                    del self._idle[1:]  # each holds the whole vocabulary
         if "error" in verdict:
             reason = textwrap.shorten(verdict["error"][:2000], 500)
             raise RequestError(f"The schema or grammar cannot be used: {reason}")
         return verdict["grammar"]
 
-    def _take_trials(self) -> "_Trials":
-        with suppress(IndexError):
-            if (trials := self._idle.pop()).alive:
-                return trials
-        return _Trials(self._model)
+    def _try(self, grammar: Grammar) -> dict[str, str]:
+        with self._lock:
+            if self._closed:
+                raise EngineError("The engine was closed.")
+            process = self._idle.pop() if self._idle else None
+        if not (process and process.alive):
+            process = _TrialProcess(self._model)
+        verdict = process.run(grammar)
+        with self._lock:
+            if process.alive and not self._closed:
+                self._idle.append(process)
+        return verdict
 
 
-class _Trials:
-    """A process that lasts until it is dropped, or a grammar ends it."""
+class _TrialProcess:
+    """A process that tries grammars. It lasts until it is dropped, or a grammar ends it."""
 
     def __init__(self, model: ModelDescription) -> None:
         vocabulary = read_vocabulary(model)

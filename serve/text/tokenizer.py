@@ -16,10 +16,12 @@ from serve.sampling_params import unicode_text
 Message = Mapping[str, Any]
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PIECE = 16_384  # characters of a long text that are tokenized at a time, to count its tokens
+_LAST_WORD_START = re.compile(r".*\S(?=[ ]\w)", re.DOTALL)
 
 
 class Tokenizer:
-    """A folder with no tokenizer serves token ids alone, and all of its text is empty."""
+    """A model's tokenizer. A folder that has none serves token ids alone, and its text is empty."""
 
     def __init__(self, folder: Path) -> None:
         present = any((folder / name).is_file() for name in _VOCABULARY_FILES)
@@ -27,6 +29,8 @@ class Tokenizer:
         self.eos_token_id: int | None = None
         self.special_ids: frozenset[int] = frozenset()
         self.added_ids: Mapping[str, int] = {}  # tokens outside the ordinary vocabulary, by text
+        self._cut_cost = 32  # the most tokens that cutting a text in two can add
+        self._swallows_spaces = False  # whether an added token takes in the whitespace beside it
         if self._tokenizer is not None:
             self.eos_token_id = self._tokenizer.eos_token_id
             added = self._tokenizer.added_tokens_decoder
@@ -34,14 +38,48 @@ class Tokenizer:
             self.special_ids = frozenset(
                 [*self._tokenizer.all_special_ids, *(i for i in added if added[i].special)]
             )
+            self._cut_cost += max((len(text.encode()) for text in self.added_ids), default=0)
+            self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         unicode_text("prompt", text)
         return self._required().encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether a long text has over `limit` tokens, found without tokenizing many more.
+
+        A text that is short or near the limit gets False: tokenize it to know.
+        """
+        return self._tail_start(text, limit) is not None
+
+    def encode_tail(self, text: str, count: int, add_special_tokens: bool) -> list[int]:
+        """Tokens that end with the text's last `count`, and are more if the text has more."""
+        start = self._tail_start(text, count) or 0
+        # From the start of a word, tokens fall as they do in the whole text.
+        if word := _LAST_WORD_START.match(text, max(0, start - 4 * _PIECE), start + 2):
+            start = word.end()
+        elif start <= 4 * _PIECE:
+            start = 0
+        return self.encode(text[start:], add_special_tokens)
+
+    def _tail_start(self, text: str, count: int) -> int | None:
+        """Where an ending that surely has over `count` tokens starts, if the text is long."""
+        if len(unicode_text("prompt", text).encode()) <= max(2 * count, _PIECE):
+            return None
+        for end in range(len(text), 0, -_PIECE):
+            start = max(0, end - _PIECE)
+            piece = text[start:end].strip() if self._swallows_spaces else text[start:end]
+            count -= max(0, len(self.encode(piece, False)) - self._cut_cost)
+            if count < 0:
+                return start
+        return None
+
     def decode(self, token_ids: list[int]) -> str:
         if self._tokenizer is None:
             return ""
+        if len(token_ids) > _PIECE and self._tokenizer.is_fast:  # only this call frees the GIL
+            backend = self._tokenizer.backend_tokenizer
+            return backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         return self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
 
     def entry(self, token: int) -> str:

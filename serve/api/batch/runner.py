@@ -48,7 +48,7 @@ async def run_batch(
 async def _answer(service: Service, completions: Completions, entry: Entry) -> tuple[int, Json]:
     try:
         job = await asyncio.to_thread(_prepare, completions, entry)
-        async with aclosing(service.stream(job.generations)) as outputs:
+        async with aclosing(service.tracker.stream(job.generations)) as outputs:
             return 200, await job.reply.whole(outputs)
     except Exception as error:
         if service.failure:  # not this line's fault, so it gets no row

@@ -25,7 +25,7 @@ def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
 
     def generate(request: CompletionRequest | ChatRequest) -> Response:
         job = completions.prepare(request)
-        return Delivery(request, job.reply, service.stream(job.generations))
+        return Delivery(request, job.reply, service.tracker.stream(job.generations))
 
     def card(name: str) -> Json:
         return {
