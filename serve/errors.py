@@ -1,5 +1,13 @@
 """Errors whose message is meant for the user, and is enough without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FORKED = (
+    "This engine was created before a fork, and only the parent process can use it. "
+    "Start the child with multiprocessing's spawn method, and create an engine there."
+)
+
 
 class StartupError(ValueError):
     """The options, the model or the machine do not allow the engine to start."""
@@ -19,3 +27,21 @@ class OverloadedError(RequestError):
 
 class EngineError(RuntimeError):
     """An accepted request could not be finished."""
+
+
+class UnavailableError(EngineError):
+    """A worker died before a command was done. Nothing changed, and it may be given again."""
+
+
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Turn an OSError into a StartupError that says what failed, and the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"{failure}: {error.strerror or error}.") from None
+
+
+def describe_error(error: BaseException) -> str:
+    """Any exception in one line. A bare MemoryError has no message, so it goes by its name."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,18 +1,21 @@
 """What a trainer can do to a running engine: pause it, change its weights, borrow its memory."""
 
 import itertools
+import os
+import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from serve.checkpoints.weight_files import WeightFiles
+from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.config import Config
 from serve.core.commands import CheckUpdate, EngineCommand, EngineState, FlushCache, SetState
-from serve.errors import RequestError, StartupError
+from serve.errors import FORKED, EngineError, RequestError, StartupError, explained
 from serve.models.description import ModelDescription, find_new_weights
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -31,63 +34,76 @@ class Rollouts:
     ) -> None:
         self.state = EngineState(model)
         self._config, self._control = config, control
-        self._lock = threading.Lock()
+        self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
         self._updates = 0
         self._released: set[str] = set()
-        self._patches: dict[str, frozenset[str]] = {}  # our files, and the tensors in each
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self._file_names = (f"{number}.safetensors" for number in itertools.count())
+        self._patches = _PatchFolder()
 
     def pause(self, retract: bool) -> None:
-        with self._lock:
+        with self._turn():
             self._set_state(replace(self.state, paused=True), retract)
 
     def resume(self) -> None:
-        with self._lock:
+        with self._turn():
             self._set_state(replace(self.state, paused=False))
 
     def flush_cache(self) -> None:
-        with self._lock:
+        with self._turn():
             try:
                 self._control(FlushCache())
             except StartupError as error:
                 raise RequestError(f"The cache was not flushed. {error}") from None
 
     def release_memory(self, tags: Tags) -> None:
-        with self._lock:
+        with self._turn():
             self._set_released(self._released | _checked(tags))
 
     def occupy_memory(self, tags: Tags) -> None:
-        with self._lock:
+        with self._turn():
             before = self._released
             after = before - _checked(tags)
-            if "weights" in before - after and not self.state.model.weights.unchanged:
-                raise RequestError("The weights' files have changed. Update the weights first.")
             try:
+                if "weights" in before - after and not self.state.model.weights.unchanged:
+                    raise RequestError("The weights' files have changed. Update the weights first.")
                 self._set_released(after)
             except StartupError as error:
                 self._set_released(before | {"weights"})
                 raise RequestError(f"The memory is still released. {error}") from None
 
     def close(self) -> None:
-        if self._folder:
-            self._folder.cleanup()
+        if os.getpid() == self._pid:
+            self._closed = True
+            self._let_go(self.state.model.weights, keep=WeightFiles.of([]))
+            self._patches.close()
 
     def update_from_disk(self, source: str, version: str | None, pause: bool = False) -> str:
-        with self._lock:
+        with self._turn():
             spec = self.state.model.spec
             find = partial(find_new_weights, self._config, spec, source)
             return self._update(find, version, pause)
 
     def update_from_tensors(self, tensors: NamedTensors, version: str | None) -> str:
         """They go to a file, from which each rank takes its slice, now and after a restart."""
-        with self._lock:
+        with self._turn():
             return self._update(partial(self._patched, dict(tensors)), version, pause=False)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One call at a time. After a fork the lock may be held for ever, so that comes first."""
+        if os.getpid() != self._pid:
+            raise EngineError(FORKED)
+        with self._lock:
+            if self._closed:
+                raise EngineError("The engine is closed.")
+            yield
 
     def _update(self, find: Callable[[], WeightFiles], version: str | None, pause: bool) -> str:
         version = str(self._updates + 1 if version is None else version)
+        old = new = self.state.model.weights
         try:
-            model = replace(self.state.model, weights=find(), weight_version=version)
+            with explained("They could not be read"):
+                new = find()
+            model = replace(self.state.model, weights=new, weight_version=version)
             self._control(CheckUpdate(model))
         except StartupError as error:
             raise RequestError(f"The weights were not changed. {error}") from None
@@ -95,39 +111,21 @@ class Rollouts:
             self._set_state(replace(self.state, model=model, paused=self.state.paused or pause))
             self._updates += 1
         finally:
-            for unused in self._patches.keys() - set(self.state.model.weights.patches):
-                Path(unused).unlink(missing_ok=True)
-                del self._patches[unused]
+            for weights in old, new:
+                self._let_go(weights, keep=self.state.model.weights)
         return version
 
-    def _patched(self, tensors: dict[str, Any]) -> WeightFiles:
-        import torch
-        from safetensors import SafetensorError
-        from safetensors.torch import save_file
+    def _let_go(self, weights: WeightFiles, keep: WeightFiles) -> None:
+        """The disk space of a deleted checkpoint comes back only now."""
+        for file in set(weights.files) - set(keep.files):
+            file.close()
+        self._patches.prune(keep.patches)
 
+    def _patched(self, tensors: dict[str, Any]) -> WeightFiles:
         current = self.state.model.weights
-        if not tensors or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
-            raise StartupError("Give one or more tensors, by their names in the checkpoint.")
         if not current.unchanged:
             raise StartupError("The files of the present weights have changed since they loaded.")
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="lockstep-weights-")
-        file = str(Path(self._folder.name, next(self._file_names)))
-        self._patches[file] = frozenset(tensors)
-        layout = torch.contiguous_format
-        copies = {
-            n: t.detach().to("cpu", copy=True, memory_format=layout) for n, t in tensors.items()
-        }
-        try:
-            save_file(copies, file)
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"The tensors could not be written to {file}: {error}") from None
-        # A patch is dropped once later ones have replaced all of it.
-        kept, covered = [file], set(tensors)
-        for earlier in reversed(current.patches):
-            if not self._patches[earlier] <= covered:
-                kept.insert(0, earlier)
-                covered |= self._patches[earlier]
-        return WeightFiles.of(current.files, kept)
+        return WeightFiles.of(current.files, self._patches.add(tensors, current.patches))
 
     def _set_released(self, tags: set[str]) -> None:
         """A KV cache is no use without weights, so it goes with them."""
@@ -139,6 +137,62 @@ class Rollouts:
     def _set_state(self, state: EngineState, retract: bool = False) -> None:
         self.state = state
         self._control(SetState(state, retract))
+
+
+class _PatchFolder:
+    """A private folder with the tensors of each update that was given in memory, a file each."""
+
+    def __init__(self) -> None:
+        self._folder = ""
+        self._remove: Callable[[], object] = lambda: None
+        self._contents: dict[WeightFile, frozenset[str]] = {}  # the names of each file's tensors
+        self._numbers = itertools.count()
+
+    def add(self, tensors: dict[str, Any], earlier: Sequence[WeightFile]) -> list[WeightFile]:
+        """Write a patch. Return it after those `earlier` ones that are not yet wholly replaced."""
+        kept, covered = [self._write(tensors)], set(tensors)
+        for patch in reversed(earlier):
+            if not self._contents[patch] <= covered:
+                kept.insert(0, patch)
+                covered |= self._contents[patch]
+        return kept
+
+    def prune(self, keep: Sequence[WeightFile]) -> None:
+        for unused in self._contents.keys() - set(keep):
+            with suppress(OSError):  # it goes with the folder
+                os.unlink(unused)
+            self._contents.pop(unused, None)
+
+    def close(self) -> None:
+        self._remove()
+
+    def _write(self, tensors: dict[str, Any]) -> WeightFile:
+        import torch
+        from safetensors import SafetensorError
+        from safetensors.torch import save_file
+
+        if not tensors or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+            raise StartupError("Give one or more tensors, by their names in the checkpoint.")
+        layout = torch.contiguous_format
+        copies = {
+            n: t.detach().to("cpu", copy=True, memory_format=layout) for n, t in tensors.items()
+        }
+        try:
+            if not self._folder:
+                self._folder = tempfile.mkdtemp(prefix="lockstep-weights-")
+                self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
+            path = os.path.join(self._folder, f"{next(self._numbers)}.safetensors")
+            patch = WeightFile(path, path)
+            self._contents[patch] = frozenset(tensors)
+            save_file(copies, path)
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"The tensors could not be written under TMPDIR: {error}") from None
+        return patch
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child runs its parent's finalizers when it exits
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checked(tags: Tags) -> set[str]:

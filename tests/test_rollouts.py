@@ -1,14 +1,17 @@
 """Weights that change while serving."""
 
 import asyncio
+import shutil
 import weakref
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from serve import LLM, AsyncLLM, EngineError, SamplingParams
 from tests.checkpoints import answer, load_oracle, random_prompt, save_model, shaken_copy
+from tests.processes import workers
 from tests.streams import begun_and_paused, last
 
 PROMPT = random_prompt(70)
@@ -191,3 +194,61 @@ def test_weights_that_overflow_the_served_precision_are_refused(tiny):
     huge = {"lm_head.weight": torch.full((331, 72), 1e6)}
     with pytest.raises(ValueError, match=r"lm_head\.weight holds NaN or infinity"):
         LLM(tiny, dtype="float16").update_weights_from_tensor(huge)
+
+
+def held_files(folder):
+    """Those that this process has open under a folder, whether or not they are deleted."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    return [name for link in links if (name := str(link.readlink())).startswith(f"{folder}/")]
+
+
+@pytest.mark.parametrize("overwritten", [False, True], ids=["deleted", "overwritten"])
+def test_weights_outlive_their_folder(engine, tiny, other, tmp_path, overwritten):
+    async def scenario():
+        folder = shutil.copytree(other, tmp_path / "step")
+        await engine.update_weights_from_disk(folder)
+        load_oracle(tiny).save_pretrained(folder) if overwritten else shutil.rmtree(folder)
+        await engine.release_memory_occupation()
+        await engine.resume_memory_occupation()
+        assert answer(await last(engine.generate(PROMPT, PARAMS))) == expected
+        if not overwritten:
+            workers()[-1].kill()
+            assert answer(await last(engine.generate(PROMPT, PARAMS))) == expected
+        assert len(held_files(tmp_path)) == 1
+        await engine.update_weights_from_disk(tiny)
+        assert not held_files(tmp_path)
+
+    expected = answer(generate(LLM(other)))
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_the_first_weights_outlive_their_folder_too_until_the_engine_closes(tiny, tmp_path, name):
+    folder = shutil.copytree(tiny, tmp_path / "first")
+    if name.endswith(".bin"):
+        torch.save(load_oracle(tiny).state_dict(), folder / name)
+        (folder / "model.safetensors").unlink()
+    with LLM(folder) as llm:
+        expected = answer(generate(llm))
+        shutil.rmtree(folder)
+        llm.release_memory_occupation()
+        llm.resume_memory_occupation()
+        assert answer(generate(llm)) == expected
+    assert not held_files(tmp_path)
+
+
+def test_an_update_from_a_network_filesystem_is_copied(tiny, other, tmp_path, monkeypatch):
+    folder, scratch = shutil.copytree(other, tmp_path / "nfs" / "step"), tmp_path / "scratch"
+    scratch.mkdir()
+    mounts = psutil.disk_partitions(all=True)
+    mounts.append(mounts[0]._replace(mountpoint=str(folder.parent), fstype="nfs4"))
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    with LLM(tiny) as llm:
+        llm.update_weights_from_disk(folder)
+        (folder / "model.safetensors").write_bytes(b"")  # an open file would be lost too
+        llm.release_memory_occupation()
+        llm.resume_memory_occupation()
+        assert answer(generate(llm)) == answer(generate(LLM(other)))
+        assert (len(held_files(scratch)), list(scratch.iterdir())) == (1, [])
+    assert not held_files(tmp_path)

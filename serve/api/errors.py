@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from serve.errors import EngineError, RequestError
+from serve.errors import EngineError, RequestError, UnavailableError
 
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
@@ -30,6 +30,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, (message, param) = 400, _first_problem(error)
         case HTTPException():
             status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
+        case UnavailableError():
+            status = 503
         case EngineError():
             pass
         case _:

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import BaseModel
 
 from serve.api.errors import describe
-from serve.errors import RequestError
+from serve.errors import RequestError, UnavailableError
 from serve.service import PauseMode, Service
 
 
@@ -50,7 +50,7 @@ def rollout_routes(service: Service) -> APIRouter:
             version = rollouts.update_from_disk(
                 request.model_path, request.weight_version, pause=request.keep_pause
             )
-        except RequestError as error:
+        except (RequestError, UnavailableError) as error:
             status, body = describe(error)
             return JSONResponse({"success": False, "message": str(error), **body}, status)
         return JSONResponse(

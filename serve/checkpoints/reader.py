@@ -4,14 +4,13 @@ import pickle
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from serve.checkpoints.source import FLOAT_TYPES
-from serve.checkpoints.weight_files import WeightFiles
+from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.errors import StartupError
 
 
@@ -22,10 +21,10 @@ class Checkpoint:
     """
 
     def __init__(self, weights: WeightFiles, renames: Mapping[str, str]) -> None:
-        files, patches = list(map(Path, weights.files)), list(map(Path, weights.patches))
+        files, patches = weights.files, weights.patches
         self._patches = patches
-        self._readers: dict[Path, Callable[[str], Tensor]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}  # our name -> the file, and its name there
+        self._readers: dict[WeightFile, Callable[[str], Tensor]] = {}
+        self._places: dict[str, tuple[WeightFile, str]] = {}  # by our name: the file, and its own
         sizes: Counter[torch.dtype] = Counter()
         for file in files + patches:
             names, reader = _open(file)
@@ -105,16 +104,16 @@ def _renamed(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _mappable(file: Path) -> bool:
-    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
+def _mappable(file: WeightFile) -> bool:
+    return file.name.endswith(".safetensors") or zipfile.is_zipfile(file)
 
 
-def _open(file: Path) -> tuple[list[str], Callable[[str], Tensor]]:
+def _open(file: WeightFile) -> tuple[list[str], Callable[[str], Tensor]]:
     try:
-        if file.suffix == ".safetensors":
-            handle = safe_open(file, framework="pt")
+        if file.name.endswith(".safetensors"):
+            handle = safe_open(file.path, framework="pt")
             return list(handle.keys()), handle.get_tensor
-        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=_mappable(file))
+        tensors = torch.load(file.path, map_location="cpu", weights_only=True, mmap=_mappable(file))
     except pickle.UnpicklingError:
         tensors = None
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:

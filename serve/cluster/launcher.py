@@ -5,13 +5,27 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
 from serve.cluster.channel import Channel
 from serve.cluster.messages import Placement
 from serve.config import Config
+
+_CONNECTIONS: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # to this process's ranks
+
+
+def _close_inherited_connections() -> None:
+    """A forked child that held them would keep the ranks alive after their supervisor's death."""
+    for connection in _CONNECTIONS:
+        if connection.fileno() >= 0:
+            os.close(connection.detach())
+
+
+os.register_at_fork(after_in_child=_close_inherited_connections)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +65,16 @@ class LocalLauncher:
     def launch(self, replica: int) -> list[RankHandle]:
         config, channels = self._config, []
         stages = self._stages[replica] = []
-        for _ in range(config.pipeline_parallel_size):
-            pairs = [socket.socketpair() for _ in range(config.tensor_parallel_size)]
-            stages.append(StageProcesses([theirs for _, theirs in pairs]))
-            channels += [Channel(ours) for ours, _ in pairs]
+        with ExitStack() as on_failure:
+            for _ in range(config.pipeline_parallel_size):
+                far_ends = []
+                for _ in range(config.tensor_parallel_size):
+                    ours, theirs = map(on_failure.enter_context, socket.socketpair())
+                    _CONNECTIONS.add(ours)
+                    channels.append(Channel(ours))
+                    far_ends.append(theirs)
+                stages.append(StageProcesses(far_ends))
+            on_failure.pop_all()
         first, total = replica * len(channels), config.data_parallel_size * len(channels)
         return [RankHandle(each, Placement(i, i, total)) for i, each in enumerate(channels, first)]
 
@@ -77,8 +97,15 @@ class StageProcesses:
             shared = os.fdopen(os.memfd_create("lockstep"), "rb")
         else:
             shared = tempfile.TemporaryFile("rb")  # noqa: SIM115
+        self._processes: list[subprocess.Popen[bytes]] = []
         with shared:
-            self._processes = [_spawn(each, shared.fileno()) for each in connections]
+            try:
+                for connection in connections:
+                    self._processes.append(_spawn(connection, shared.fileno()))
+            except BaseException:
+                self.kill()
+                self.wait()
+                raise
 
     def kill(self) -> None:
         for process in self._processes:

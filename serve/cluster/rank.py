@@ -8,42 +8,44 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from typing import NoReturn
 
 from serve.cluster.channel import Channel
 from serve.cluster.messages import ReplicaFailure
 from serve.cluster.supervisor_link import SupervisorLink
-from serve.errors import EngineError, StartupError
+from serve.errors import EngineError, StartupError, describe_error
 
 _EXIT_DELAY = 0.5  # seconds
 
 
-def _main(connection: int, shared_memory: int) -> None:
+def main(connection: int, shared_memory: int) -> NoReturn:
     # A service manager may signal every process, while the server still has requests to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.excepthook = lambda failure: _die(failure.exc_value)
-    link = SupervisorLink(Channel(socket.socket(fileno=connection)))
+    channel = Channel(socket.socket(fileno=connection))
+    threading.excepthook = lambda failure: _exit(channel, failure.exc_value or SystemExit())
     try:
+        link = SupervisorLink(channel)
         from serve.cluster.bootstrap import run_rank  # PyTorch takes seconds to import
 
         gc.freeze()  # a full collection over its objects would stall a step
         run_rank(link.inbox.get(), link, shared_memory)
-    except (StartupError, EngineError) as error:
-        with suppress(EOFError):
-            link.channel.send(ReplicaFailure(str(error)))
-        _die(None)
     except BaseException as error:
-        _die(error)
+        _exit(channel, error)
 
 
-def _die(error: BaseException | None) -> NoReturn:
-    # If another rank's death is the cause, the supervisor blames that one and ends us meanwhile.
-    time.sleep(_EXIT_DELAY)
-    if error and not isinstance(error, EOFError):
-        traceback.print_exception(error)
-    os._exit(1)
+def _exit(supervisor: Channel, error: BaseException) -> NoReturn:
+    """Tell the supervisor why, unless the reason may be the death of another rank."""
+    try:
+        if isinstance(error, StartupError | EngineError):
+            supervisor.send(ReplicaFailure(str(error)))
+        # If another rank has died, the supervisor blames that one and ends us meanwhile.
+        time.sleep(_EXIT_DELAY)
+        if not isinstance(error, StartupError | EngineError | EOFError):
+            traceback.print_exception(error)
+            supervisor.send(ReplicaFailure(f"a worker failed: {describe_error(error)}"))
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":
-    _main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:]))

@@ -19,6 +19,7 @@ from serve.cluster.messages import (
     ReplicaFailure,
     Start,
 )
+from serve.errors import StartupError, describe_error
 
 ReplicaEvent = Ready | EngineOutputs | CommandResult | ReplicaFailure
 _FROM_RANKS = *get_args(ReplicaEvent), Heartbeat, Rendezvous
@@ -35,9 +36,11 @@ class ReplicaRun:
         self,
         index: int,
         launcher: Launcher,
-        timeout: float,
         report: Callable[["ReplicaRun", ReplicaEvent], None],
+        timeout: float,
+        delay: float,
     ) -> None:
+        """It launches after `delay` seconds, and gives up on a rank silent for `timeout`."""
         self.index = index
         self.ready = False
         self._launcher, self._timeout, self._report = launcher, timeout, report
@@ -45,7 +48,8 @@ class ReplicaRun:
         self._end: tuple[int, str] | None = None  # the rank that was lost first, and why if known
         self._reporting = threading.RLock()
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="lockstep-replica", daemon=True)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(None, self._run, "lockstep-replica", [delay], daemon=True)
         self._thread.start()
 
     def start(self, start: Start) -> None:
@@ -57,6 +61,7 @@ class ReplicaRun:
     def stop(self, rank: int = 0, cause: str = "") -> None:
         with self._reporting:
             self.ready, self._end = False, self._end or (rank, cause)
+        self._stopped.set()
         self._outbox.put(None)
         for handle in self._ranks:
             handle.channel.interrupt()
@@ -64,16 +69,17 @@ class ReplicaRun:
     def join(self) -> None:
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run(self, delay: float) -> None:
         """Sending can block on a stopped process, which must hold up nobody else."""
         try:
-            self._ranks = self._launcher.launch(self.index)
+            if not self._stopped.wait(delay):
+                self._ranks = self._launcher.launch(self.index)
             while (send := self._outbox.get()) and not self._end:
                 with suppress(EOFError):  # the rank's reader notices too
                     send()
         except Exception as error:  # whatever it is, the supervisor must hear
-            self.stop(cause=str(error) or repr(error))
-        codes = self._launcher.stop(self.index)
+            self.stop(cause=describe_error(error))
+        codes = self._launcher.stop(self.index) or [None]  # it may never have launched
         for handle in self._ranks:
             handle.channel.close()
         rank, cause = self._end or (0, "")
@@ -102,6 +108,10 @@ class ReplicaRun:
             cause = f"worker {rank} was silent for {timeout:g} seconds"
         except EOFError:
             pass
+        except StartupError as error:
+            cause = str(error)
+        except Exception as error:  # the fault is on this side, and must not pass for a kill
+            cause = f"a message from worker {rank} was not handled: {describe_error(error)}"
         finally:
             self.stop(rank, cause)
 

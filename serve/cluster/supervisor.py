@@ -1,9 +1,11 @@
 """Keeps the replicas running, and presents them as one engine that does not die."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from serve.cluster.dispatcher import Dispatcher
@@ -22,12 +24,13 @@ from serve.config import Config
 from serve.core.commands import EngineCommand, EngineState, SetState, Shutdown
 from serve.engine.requests import Capacity, Request, Update
 from serve.engine.stats import Stats
-from serve.errors import EngineError, StartupError
+from serve.errors import FORKED, EngineError, StartupError, UnavailableError
 from serve.models.description import ModelDescription
 
 logger = logging.getLogger(__name__)
 
 _RESTART_ATTEMPTS = 3
+_BACKOFF = 2.0  # seconds for each start that has failed, so that a passing shortage can pass
 
 
 @dataclass(slots=True)
@@ -49,7 +52,8 @@ class Supervisor:
     """
 
     def __init__(self, config: Config, streaming: bool) -> None:
-        self.failure: str | None = None  # why it can serve no more
+        self._failure: str | None = None
+        self._pid = os.getpid()
         self._config, self._streaming = config, streaming
         self._launcher = _new_launcher(config)
         self._closing, self._closed = threading.Lock(), False
@@ -59,10 +63,19 @@ class Supervisor:
         self._past = Stats()  # the totals of replicas that have ended
         self._cause = self._refusal = ""  # of the latest loss, and of the current command
         self._updates: queue.SimpleQueue[list[Update] | None] = queue.SimpleQueue()
-        with self._changed:
-            self._replicas = [
-                _ReplicaState(self._launch(i)) for i in range(config.data_parallel_size)
-            ]
+        self._replicas: list[_ReplicaState] = []
+        try:
+            with self._changed:
+                for index in range(config.data_parallel_size):
+                    self._replicas.append(_ReplicaState(self._launch(index)))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can serve no more."""
+        return self._failure if os.getpid() == self._pid else FORKED
 
     def load(self, model: ModelDescription) -> None:
         with self._changed:
@@ -81,6 +94,7 @@ class Supervisor:
 
     @property
     def trouble(self) -> str | None:
+        """Why it cannot serve just now."""
         if self.failure or any(replica.run.ready for replica in self._replicas):
             return self.failure
         return "The workers are restarting. Open requests will carry on."
@@ -111,7 +125,10 @@ class Supervisor:
         return updates
 
     def control(self, command: EngineCommand) -> None:
-        """Returns once the replicas have executed it. Give one command at a time."""
+        """Returns once the replicas have executed it. Give one command at a time.
+
+        StartupError is a refusal. UnavailableError means that a restart got in its way.
+        """
         with self._changed:
             # One that is restarting will be told the state, but would miss any other command.
             needs_all = not isinstance(command, SetState)
@@ -122,11 +139,13 @@ class Supervisor:
             self._broadcast(command)
             self._wait_until_settled(any)
             if needs_all and self._past.restarts > restarts:
-                raise StartupError(f"Before it was done, {self._cause}. Try again.")
+                raise UnavailableError(f"A worker was lost first ({self._cause}). Try again.")
             if self._refusal:
                 raise StartupError(self._refusal)
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # the workers are the parent's
         with self._closing:
             if not self._closed:
                 self._finish()
@@ -154,6 +173,9 @@ class Supervisor:
                     replica.stats = stats
                     self._deliver(self._dispatcher.record(run.index, updates))
                 case Ready(capacity):
+                    # The files may have changed while it read them. An error ends this run.
+                    if replica.first and not self._check_weights():
+                        return
                     replica.up, replica.failed_starts = True, 0
                     replica.first = replica.first or event
                     self._dispatcher.replica_up(run.index, capacity)
@@ -177,15 +199,35 @@ class Supervisor:
             self._fail(f"{cause}." if sentence else f"While the model loaded, {cause}.")
         elif replica.failed_starts >= _RESTART_ATTEMPTS:
             self._fail(f"The workers could not be restarted: {cause}.")
-        elif self._state.holds_weights and not self._state.model.weights.unchanged:
-            self._fail(f"The workers cannot restart, since their weights' files changed ({cause}).")
         else:
-            logger.warning("Restarting replica %d: %s.", replica.run.index, cause)
-            replica.run = self._launch(replica.run.index)
+            self._restart(replica)
+
+    def _restart(self, replica: _ReplicaState) -> None:
+        with suppress(StartupError):  # they are checked again once they are loaded
+            if not self._check_weights():
+                return
+        logger.warning("Restarting replica %d: %s.", replica.run.index, self._cause)
+        try:
+            replica.run = self._launch(replica.run.index, _BACKOFF * replica.failed_starts)
+        except RuntimeError as error:  # no thread could be started
+            self._replace(replica, str(error))
+        else:
             self._start(replica)
 
-    def _launch(self, index: int) -> ReplicaRun:
-        return ReplicaRun(index, self._launcher, self._config.worker_timeout, self._on_event)
+    def _check_weights(self) -> bool:
+        """Whether a restart reads the weights that were being served. If not, the engine fails.
+
+        It raises StartupError if it cannot tell.
+        """
+        assert self._state
+        if self._state.holds_weights and not self._state.model.weights.unchanged:
+            reason = "The workers cannot restart, since their weights' files changed"
+            self._fail(f"{reason} ({self._cause}).")
+        return not self.failure
+
+    def _launch(self, index: int, delay: float = 0) -> ReplicaRun:
+        timeout = self._config.worker_timeout
+        return ReplicaRun(index, self._launcher, self._on_event, timeout, delay)
 
     def _start(self, replica: _ReplicaState) -> None:
         assert self._state
@@ -221,7 +263,7 @@ class Supervisor:
             raise EngineError(self.failure)
 
     def _fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
+        self._failure = self._failure or reason
         self._updates.put(None)
         self._changed.notify_all()
 

@@ -1,11 +1,13 @@
 """An engine with one worker, in the calling process and thread."""
 
+import os
+
 from serve.config import Config
 from serve.core.commands import CheckUpdate, EngineCommand, EngineState, Shutdown
 from serve.core.engine_core import EngineCore
 from serve.engine.loop import Engine
 from serve.engine.requests import Request, Update
-from serve.errors import EngineError, StartupError
+from serve.errors import FORKED, EngineError, StartupError, describe_error
 from serve.kernels.protocol import Kernels
 from serve.kernels.selection import select_kernels
 from serve.models.description import ModelDescription
@@ -24,6 +26,14 @@ class InlineEngine:
         worker = Worker(config, kernels or select_kernels(config, thread_count()), Mesh())
         self._core: EngineCore | None = EngineCore(config, EngineState(model), worker)
         self._grammars = Grammars(model)
+        self._pid, self._ending = os.getpid(), "The engine is closed."
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can serve no more."""
+        if os.getpid() != self._pid:
+            return FORKED
+        return None if self._core else self._ending
 
     @property
     def failure(self) -> str | None:
@@ -58,14 +68,15 @@ class InlineEngine:
         except BaseException as error:
             if not isinstance(error, StartupError) and not isinstance(command, CheckUpdate):
                 self._core = None  # it is neither as it was nor as it should be
+                self._ending = f"The engine has stopped: {describe_error(error)}"
             raise
 
     def close(self) -> None:
-        if self._core:
+        if not self.failure:
             self.control(Shutdown())
-        self._core = None
+            self._core = None
 
     def _open_core(self) -> EngineCore:
-        if self._core is None:
-            raise EngineError("The engine is closed.")
+        if self.failure or not self._core:
+            raise EngineError(self.failure)
         return self._core

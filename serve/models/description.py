@@ -32,7 +32,8 @@ def describe_model(config: Config) -> ModelDescription:
             f"{spec.context_length:,} tokens."
         )
     files = [] if config.load_format == "dummy" else fetch_weights(config, folder)
-    return ModelDescription(str(folder), spec, WeightFiles.of(files), max_length)
+    weights = WeightFiles.open(files, hold=_on_one_machine(config))
+    return ModelDescription(str(folder), spec, weights, max_length)
 
 
 def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFiles:
@@ -42,7 +43,12 @@ def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFile
     for name in (field.name for field in fields(spec) if field.name != "dtype"):
         if getattr(theirs, name) != getattr(spec, name):
             raise StartupError(f"{source} is not the model being served: its {name} differs.")
-    return WeightFiles.of(fetch_weights(config, folder))
+    files = fetch_weights(config, folder)
+    return WeightFiles.open(files, hold=_on_one_machine(config), copy_remote=True)
+
+
+def _on_one_machine(config: Config) -> bool:
+    return config.distributed_executor_backend != "ray"
 
 
 def _read(config: Config) -> tuple[Path, ModelSpec]:
