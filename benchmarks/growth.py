@@ -44,12 +44,12 @@ def peak_mebibytes() -> float:
 
 
 def required(spec: ModelSpec, work: Work) -> dict[str, float]:
-    tokens, layers = work.prompt + work.output - 1, len(spec.layers)
+    tokens, mixers = work.prompt + work.output - 1, [layer.mixer for layer in spec.layers]
     head = spec.vocab_size * spec.hidden_size
     body = spec.num_weights - head * (1 if spec.tied_embeddings else 2)
-    attention = layers * spec.heads * spec.head_size * tokens * (tokens + 1)
+    attention = sum(mixer.heads * mixer.head_size for mixer in mixers) * tokens * (tokens + 1)
     flops = 2 * (body * tokens + head * work.output + attention)
-    kv_bytes = tokens * layers * 2 * spec.kv_heads * spec.head_size * 2
+    kv_bytes = tokens * sum(2 * need.kv_heads * need.head_size for need in spec.cache_needs()) * 2
     return {
         "GFLOP required": work.requests * flops / 1e9,
         "MiB of KV written": work.requests * kv_bytes / 2**20,

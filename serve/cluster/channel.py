@@ -63,7 +63,8 @@ class Channel:
                 self._socket.settimeout(timeout)
         data = self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
         name, body = msgspec.msgpack.decode(data, type=tuple[str, msgspec.Raw])
-        return msgspec.msgpack.decode(body, type={kind.__name__: kind for kind in kinds}[name])
+        kind = {kind.__name__: kind for kind in kinds}[name]
+        return msgspec.msgpack.decode(body, type=kind, dec_hook=_decode_subclass)
 
     def receive_into(self, buffer: memoryview) -> None:
         buffer.cast("B")[:] = self._read(buffer.nbytes)
@@ -131,3 +132,10 @@ def connect(address: Address, rank: int) -> socket.socket:
 def listen(host: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family)
+
+
+def _decode_subclass(base: type, fields: dict[str, Any]) -> object:
+    """Where a message declares an abstract class, the `kind` field says which subclass it holds."""
+    subclasses: list[Any] = base.__subclasses__()
+    subclass = {each.kind: each for each in subclasses}[fields["kind"]]
+    return msgspec.convert(fields, subclass, dec_hook=_decode_subclass)

@@ -125,14 +125,16 @@ class EngineCore:
         config, spec, tokens = self._config, self._state.model.spec, self._tokens
         usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
         most = config.max_num_batched_tokens or usual
+        needs = spec.cache_needs()
+        windows = [need.window for need in needs if need.window]
         return Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=most,
             cheap_tokens=min(tokens.cheap, most),
-            window=spec.window,
-            pinned=spec.pinned,
+            window=max(windows) if len(windows) == len(needs) else None,
+            pinned=max(need.pinned for need in needs),
         )
 
     def _open_tiers(self) -> list[Tier]:

@@ -20,7 +20,7 @@ class Request:
     max_tokens: int
     stop_token_ids: frozenset[int]
     score_prompt: bool  # whether to return the prompt's logprobs
-    long_rope: bool  # see `Rope.is_long`
+    long_rope: bool  # see `Context.is_long`
     cache_salt: bytes  # blocks are shared only between requests with the same salt
     priority: int = 0  # lower leaves the queue sooner
     grammar: str | None = None  # what its `Constraint` is compiled from

@@ -2,101 +2,53 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 from torch import Tensor
 
-from serve.kernels.protocol import (
-    Batch,
-    Collectives,
-    Experts,
-    Kernels,
-    LayerCache,
-    Linear,
-    Norm,
-    QKNorm,
-)
+from serve.kernels.protocol import Batch, Kernels, LayerCache, Norm
+from serve.models.layers.vocabulary import Embedding, Head, load_vocabulary
+from serve.models.loader import Loader
 from serve.models.mesh import Mesh
 from serve.models.sharding import stage_layers
-from serve.models.spec import CacheNeed, MixtureSpec, ModelSpec
+from serve.models.spec import CacheNeed, LayerSpec, ModelSpec
 
 
-@dataclass(frozen=True, slots=True)
-class Attention:
-    qkv: Linear
-    qk_norm: QKNorm | None
-    output: Linear
-    rope: Tensor  # [rows, rotary size]
-    scale: float
-    window: int | None
-    pinned: int
-    collectives: Collectives  # among the ranks that divide the heads
+class Mixer(Protocol):
+    """A rank's share of a `MixerSpec`. It runs in two halves, since some tokens need only one."""
 
     def store(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        """Cache the keys and values, and return the queries."""
-        qkv = kernels.linear(x, self.qkv)
-        return kernels.rope_and_store(qkv, self.qk_norm, self.rope, cache, batch)
+        """Cache what later tokens will need of these, and return a row of queries for each."""
 
-    def attend(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        mixed = kernels.attention(queries, cache, batch, self.scale, self.window, self.pinned)
-        out = kernels.linear(mixed, self.output)
-        self.collectives.all_reduce(out)
-        return out
+    def mix(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """What to add to the residual for some or all of those rows, summed over the ranks."""
 
 
-@dataclass(frozen=True, slots=True)
-class FeedForward:
-    gate_up: Linear
-    down: Linear
+class FeedForward(Protocol):
+    """A rank's share of a `FeedForwardSpec`."""
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return kernels.linear(kernels.linear(x, self.gate_up), self.down)
-
-
-@dataclass(frozen=True, slots=True)
-class SharedExpert:
-    feed_forward: FeedForward
-    gate: Linear
-
-
-@dataclass(frozen=True, slots=True)
-class Mixture:
-    spec: MixtureSpec
-    router: Linear
-    experts: Experts
-    placement: Tensor  # [experts]: each one's index in `experts`, or -1 if another rank has it
-    shared: SharedExpert | None
-    load: Tensor | None = None  # [experts]: counts the tokens that are routed to each
-
-    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        logits = kernels.linear(x, self.router)
-        routing = kernels.route(logits, self.spec.top_k, self.spec.renormalize)
-        if self.load is not None:
-            kernels.tally(routing, self.load)
-        out = kernels.experts(x, self.experts, routing, self.placement)
-        if shared := self.shared:
-            kernels.add_gated(out, shared.feed_forward(kernels, x), kernels.linear(x, shared.gate))
-        return out
+        """This rank's term of what to add to the residual."""
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Norm
-    attention: Attention
+    """A rank's share of a `LayerSpec`."""
+
+    mixer_norm: Norm
+    mixer: Mixer
     feed_forward_norm: Norm
-    feed_forward: FeedForward | Mixture
+    feed_forward: FeedForward
 
-
-@dataclass(frozen=True, slots=True)
-class Embedding:
-    table: Linear
-    first_id: int  # of this rank's part of the vocabulary
-
-
-@dataclass(frozen=True, slots=True)
-class Head:
-    norm: Norm
-    weight: Linear
-    widths: Sequence[int]  # each rank's part of the vocabulary
+    @classmethod
+    def load(cls, spec: LayerSpec, loader: Loader, prefix: str) -> Self:
+        loader.source.unmap()
+        return cls(
+            loader.norm(f"{prefix}.input_layernorm", spec.norms),
+            spec.mixer.load(loader, prefix),
+            loader.norm(f"{prefix}.post_attention_layernorm", spec.norms),
+            spec.feed_forward.load(loader, prefix),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +68,23 @@ class Decoder:
     embedding: Embedding | None
     layers: list[Layer]
     head: Head | None
+
+    @classmethod
+    def load(cls, spec: ModelSpec, loader: Loader) -> Self:
+        """Raises StartupError unless the checkpoint has exactly the tensors that `spec` implies."""
+        mesh, source = loader.mesh, loader.source
+        # The largest tensors come first, while there is most room for their second copy.
+        embedding, head = load_vocabulary(spec, loader)
+        ours, layers = stage_layers(spec, mesh.stages)[mesh.stage], []
+        for index, layer in enumerate(spec.layers):
+            prefix = f"model.layers.{index}"
+            if index in ours:
+                layers.append(Layer.load(layer, loader, prefix))
+            else:
+                source.leave(f"{prefix}.")
+        source.check_all_read()
+        source.unmap()
+        return cls(spec, mesh, embedding, layers, head)
 
     @property
     def layer_indices(self) -> range:
@@ -150,14 +119,14 @@ class Decoder:
             collectives.all_reduce(residual)
         update, scale = None, multipliers.residual
         for layer, cache, batch in zip(self.layers, caches, batches, strict=True):
-            x = kernels.add_rms_norm(residual, update, scale, layer.attention_norm)
-            queries = layer.attention.store(kernels, x, cache, batch)
+            x = kernels.add_rms_norm(residual, update, scale, layer.mixer_norm)
+            queries = layer.mixer.store(kernels, x, cache, batch)
             if logit_rows and layer is self.layers[-1]:
                 queries, residual = (
                     t.index_select(0, logit_rows.rows) for t in (queries, residual)
                 )
                 batch = logit_rows.batch
-            update = layer.attention.attend(kernels, queries, cache, batch)
+            update = layer.mixer.mix(kernels, queries, cache, batch)
             x = kernels.add_rms_norm(residual, update, scale, layer.feed_forward_norm)
             update = layer.feed_forward(kernels, x)
             collectives.all_reduce(update)

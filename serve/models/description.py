@@ -1,19 +1,21 @@
 """All that is known of a model before its weights are read."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
 from serve.checkpoints.hub import fetch_description, fetch_weights
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.errors import StartupError
-from serve.models.config_reader import read_spec
-from serve.models.sharding import check_layout
+from serve.models.families import read_spec
+from serve.models.layers.mixture import MixtureSpec
 from serve.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
 class ModelDescription:
+    """The model being served: its folder, its shape, and the version of its weights."""
+
     folder: str
     spec: ModelSpec
     weights: WeightFiles
@@ -24,12 +26,12 @@ class ModelDescription:
 def describe_model(config: Config) -> ModelDescription:
     """Check that the model can run, and only then download its weights."""
     folder, spec = _read(config)
-    check_layout(spec, config)
-    max_length = config.max_model_len or spec.context_length
-    if max_length > spec.context_length:
+    _check_layout(spec, config)
+    max_length = config.max_model_len or spec.context.length
+    if max_length > spec.context.length:
         raise StartupError(
             f"max_model_len is {max_length:,}, but the model's context holds "
-            f"{spec.context_length:,} tokens."
+            f"{spec.context.length:,} tokens."
         )
     files = [] if config.load_format == "dummy" else fetch_weights(config, folder)
     weights = WeightFiles.open(files, hold=_on_one_machine(config))
@@ -40,9 +42,9 @@ def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFile
     """The weights at `source`, which must be of the model that is being served."""
     config = replace(config, model=source, revision=None)
     folder, theirs = _read(config)
-    for name in (field.name for field in fields(spec) if field.name != "dtype"):
-        if getattr(theirs, name) != getattr(spec, name):
-            raise StartupError(f"{source} is not the model being served: its {name} differs.")
+    if (theirs := replace(theirs, dtype=spec.dtype)) != spec:
+        name = _first_difference(spec, theirs)
+        raise StartupError(f"{source} is not the model being served: its {name} differs.")
     files = fetch_weights(config, folder)
     return WeightFiles.open(files, hold=_on_one_machine(config), copy_remote=True)
 
@@ -57,3 +59,30 @@ def _read(config: Config) -> tuple[Path, ModelSpec]:
     if config.attention_window:
         spec = spec.windowed(config.attention_window, config.attention_sinks or 0)
     return folder, spec
+
+
+def _check_layout(spec: ModelSpec, config: Config) -> None:
+    parts = [part for layer in spec.layers for part in layer.parts]
+    expert_parallel = config.enable_expert_parallel
+    if expert_parallel and not any(isinstance(part, MixtureSpec) for part in parts):
+        raise StartupError(f"enable_expert_parallel needs experts, and {config.model} has none.")
+    for option, (most, unit) in {
+        "tensor_parallel_size": min(part.rank_limit(expert_parallel) for part in parts),
+        "pipeline_parallel_size": (len(spec.layers), "layers"),
+    }.items():
+        if (size := getattr(config, option)) > most:
+            raise StartupError(
+                f"{option} is {size}, but the model has {most} {unit}. "
+                f"Any size from 1 to {most} works."
+            )
+
+
+def _first_difference(ours: object, theirs: object, name: str = "") -> str:
+    """The name of the innermost field in which two unequal specs differ."""
+    if is_dataclass(ours) and type(ours) is type(theirs):
+        inside = [(getattr(ours, f.name), getattr(theirs, f.name), f.name) for f in fields(ours)]
+    elif isinstance(ours, tuple) and isinstance(theirs, tuple):
+        inside = [(*pair, name) for pair in zip(ours, theirs, strict=False)]
+    else:
+        inside = []
+    return next((_first_difference(a, b, field) for a, b, field in inside if a != b), name)

@@ -1,169 +1,159 @@
-"""Builds a rank's part of the decoder: which tensors make each weight, and how they are split."""
+"""Turns a checkpoint's tensors into what one rank's kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from serve.kernels.protocol import Experts, Linear, Norm, QKNorm
-from serve.models.decoder import (
-    Attention,
-    Decoder,
-    Embedding,
-    FeedForward,
-    Head,
-    Layer,
-    Mixture,
-    SharedExpert,
-)
-from serve.models.mesh import Alone, Mesh
-from serve.models.sharding import Share, split, split_features, split_heads, stage_layers
-from serve.models.spec import MixtureSpec, ModelSpec
-from serve.models.weights import Matrix, Weights
+from serve.checkpoints.dummy import DummyWeights
+from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
+from serve.checkpoints.source import FLOAT_TYPES, TensorSource
+from serve.config import Config
+from serve.kernels.protocol import Experts, Linear, Norm, QKNorm, Weight
+from serve.kernels.quantization import quantize
+from serve.models.description import ModelDescription
+from serve.models.families import FAMILIES
+from serve.models.mesh import Mesh
+from serve.models.rope import Rope
+from serve.models.sharding import Projection, Share, split_features
+from serve.models.spec import NormSpec
+
+_BITS = {"int8": 8, "int4": 4, None: None}
+
+
+class Packer(Protocol):
+    """The part of a back end that loading needs."""
+
+    device: torch.device
+
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear: ...
+
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts: ...
 
 
 class Loader:
-    def __init__(self, spec: ModelSpec, weights: Weights, mesh: Mesh, whole_experts: bool) -> None:
-        self._spec, self._weights, self._mesh = spec, weights, mesh
-        self._source, self._device = weights.source, weights.packer.device
-        self._whole_experts = whole_experts
-        self._hidden = Share.whole(spec.hidden_size)
-        # Rounding hurts most where a few numbers decide a lot: in routers, and in the head.
-        self._exact = replace(weights, bits=None)
-        self._fine = replace(weights, bits=weights.bits and 8)
+    """Reads a rank's slice of each tensor, and packs it in the chosen precision.
 
-    def load(self, max_length: int) -> Decoder:
-        spec, mesh = self._spec, self._mesh
-        # The largest tensors come first, while there is most room for their second copy.
-        embedding, head = self._ends()
-        rope = torch.from_numpy(spec.rope.table(max_length)).to(self._device)
-        ours = stage_layers(spec, mesh.stages)[mesh.stage]
-        layers = [self._layer(index, rope) for index in ours]
-        self._source.leave(
-            *(f"model.layers.{i}." for i in range(len(spec.layers)) if i not in ours)
-        )
-        self._source.check_all_read()
-        return Decoder(spec, mesh, embedding, layers, head)
+    The parts of the model say which tensors they are made of, and how those are split.
+    """
 
-    def experts(self, layer: int, held: Sequence[int]) -> tuple[Experts, Tensor]:
-        """Some of a layer's experts, and the placement map that finds them."""
-        mixture = self._spec.layers[layer].mixture
-        assert mixture
-        self._source.unmap()
-        prefix, count = f"model.layers.{layer}.mlp.experts", mixture.experts
-        inner = Share.whole(mixture.inner_size)
-        if not self._whole_experts:
-            inner = self._split(mixture.inner_size)
-        gate_up, down = self._feed_forward_matrices(prefix, inner)
-        experts = self._weights.packer.pack_experts(
-            (self._weights.expert(gate_up, index, count) for index in held),
-            (self._weights.expert(down, index, count) for index in held),
+    def __init__(
+        self,
+        model: ModelDescription,
+        config: Config,
+        mesh: Mesh,
+        packer: Packer,
+        source: TensorSource | None = None,
+    ) -> None:
+        self.mesh, self.source = mesh, source or _open(model)
+        self.hidden = Share.whole(model.spec.hidden_size)
+        self.expert_parallel = config.enable_expert_parallel
+        self.dtype = FLOAT_TYPES.get(config.dtype, self.source.dtype)
+        self.bits = _BITS[config.quantization]
+        self._model, self._packer = model, packer
+        self._rope_tables: dict[Rope, Tensor] = {}
+
+    @classmethod
+    def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh) -> Self:
+        """A loader that keeps nothing, and refuses values that are not finite in `config.dtype`."""
+        source = _open(model, finite_as=FLOAT_TYPES[config.dtype])
+        as_stored = replace(config, dtype="auto", quantization=None)
+        return cls(replace(model, max_length=1), as_stored, mesh, _Discard(), source)
+
+    def share(self, features: int) -> Share:
+        """This rank's part of a dimension that may be cut anywhere."""
+        return split_features(features, self.mesh.rank, self.mesh.size)
+
+    def linear(
+        self, projection: Projection, *, bias: bool = False, gated: bool = False, min_bits: int = 0
+    ) -> Linear:
+        """Quantization leaves each weight at least `min_bits`. With 16, weights stay floats."""
+        offsets = self._stacked(projection, "bias") if bias else None
+        if projection.columns.start:  # the ranks' products are summed, so only the first adds it
+            offsets = None
+        weight = self._stacked(projection, "weight", projection.columns.size)
+        return self._packer.pack_linear(self._convert(weight, projection, min_bits), offsets, gated)
+
+    def experts(
+        self, gate_up: Projection, down: Projection, held: Sequence[int], count: int
+    ) -> tuple[Experts, Tensor]:
+        """Those `held` of `count` experts, and each one's index among them or else -1."""
+        self.source.unmap()
+        experts = self._packer.pack_experts(
+            (self._expert(gate_up, index, count) for index in held),
+            (self._expert(down, index, count) for index in held),
         )
-        self._source.leave(*(f"{prefix}.{index}." for index in range(count) if index not in held))
+        self.source.leave(*(f"{down.prefix}.{i}." for i in range(count) if i not in held))
         placement = torch.full([count], -1, dtype=torch.int32)
         placement[list(held)] = torch.arange(len(held), dtype=torch.int32)
-        return experts, placement.to(self._device)
+        return experts, placement.to(self._packer.device)
 
-    def _ends(self) -> tuple[Embedding | None, Head | None]:
-        spec, mesh = self._spec, self._mesh
-        shares = [split_features(spec.vocab_size, rank, mesh.size) for rank in range(mesh.size)]
-        ours, tied = shares[mesh.rank], self._head_is_embedding()
+    def norm(self, prefix: str, spec: NormSpec, scale: float = 1.0) -> Norm:
+        return Norm(self._vector(f"{prefix}.weight", self.hidden.size) * scale, spec.epsilon)
 
-        def table(weights: Weights, prefix: str, name: str) -> Linear:
-            self._source.unmap()
-            return weights.linear(Matrix(prefix, {name: ours}, self._hidden))
+    def qk_norm(self, prefix: str, query_size: int, key_size: int, epsilon: float) -> QKNorm:
+        query = self._vector(f"{prefix}.q_norm.weight", query_size)
+        return QKNorm(query, self._vector(f"{prefix}.k_norm.weight", key_size), epsilon)
 
-        embedding = head = None
-        if mesh.stage == 0:
-            weight = table(self._fine if tied else self._weights, "model", "embed_tokens")
-            embedding = Embedding(weight, ours.start)
-        if mesh.stage == mesh.stages - 1:
-            if not tied:
-                weight = table(self._fine, "", "lm_head")
-            elif not embedding:
-                weight = table(self._fine, "model", "embed_tokens")
-            norm = self._norm("model.norm", spec.multipliers.logits)
-            head = Head(norm, weight, [share.count for share in shares])
-        self._source.leave("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
-        return embedding, head
+    def rope_table(self, rope: Rope) -> Tensor:
+        """Layers that rotate alike share one table."""
+        if rope not in self._rope_tables:
+            table = rope.table(self._model.max_length, self._model.spec.context.short_length)
+            self._rope_tables[rope] = torch.from_numpy(table).to(self._packer.device)
+        return self._rope_tables[rope]
 
-    def _head_is_embedding(self) -> bool:
-        """A tied model may store its head too. As in transformers, it counts if it differs."""
-        if not self._spec.tied_embeddings or "lm_head.weight" not in self._source:
-            return self._spec.tied_embeddings
-        shape = self._spec.vocab_size, self._spec.hidden_size
-        names = "model.embed_tokens.weight", "lm_head.weight"
-        embedding, head = (self._source.read(name, *shape) for name in names)
-        return self._source.patched_after(*names) or torch.equal(embedding, head)
+    def _vector(self, name: str, size: int) -> Tensor:
+        return self.source.read(name, size).to(self._packer.device, torch.float32, copy=True)
 
-    def _layer(self, index: int, rope: Tensor) -> Layer:
-        self._source.unmap()
-        prefix, layer = f"model.layers.{index}", self._spec.layers[index]
-        return Layer(
-            self._norm(f"{prefix}.input_layernorm"),
-            self._attention(f"{prefix}.self_attn", layer.window, rope),
-            self._norm(f"{prefix}.post_attention_layernorm"),
-            self._mixture(index, layer.mixture)
-            if layer.mixture
-            else self._feed_forward(f"{prefix}.mlp", self._spec.inner_size),
-        )
+    def _expert(self, projection: Projection, index: int, count: int) -> Weight:
+        """From tensors of its own, or from one that holds all `count` experts."""
+        if (name := f"{projection.prefix}.{projection.fused}") in self.source:
+            sizes = [share.size for share in projection.rows.values()]
+            parts = self.source.read(name, count, sum(sizes), projection.columns.size)[index]
+            weight = _join_rows(parts.split(sizes), projection)
+        else:
+            own = Projection(f"{projection.prefix}.{index}", projection.rows, projection.columns)
+            weight = self._stacked(own, "weight", projection.columns.size)
+        return self._convert(weight, projection)
 
-    def _attention(self, prefix: str, window: int | None, rope: Tensor) -> Attention:
-        spec, mesh, weights = self._spec, self._mesh, self._weights
-        heads, kv_heads = split_heads(spec, mesh.rank, mesh.size)
-        q, kv = heads.times(spec.head_size), kv_heads.times(spec.head_size)
-        qk_norm = None
-        if spec.qk_norm:
-            per_head = spec.qk_norm == "head"
-            qk_norm = QKNorm(
-                weights.vector(f"{prefix}.q_norm.weight", spec.head_size if per_head else q.size),
-                weights.vector(f"{prefix}.k_norm.weight", spec.head_size if per_head else kv.size),
-                spec.norm_epsilon,
-            )
-        qkv = Matrix(prefix, {"q_proj": q, "k_proj": kv, "v_proj": kv}, self._hidden, "qkv_proj")
-        return Attention(
-            qkv=weights.linear(qkv, spec.qkv_bias),
-            qk_norm=qk_norm,
-            output=weights.linear(Matrix(prefix, {"o_proj": self._hidden}, q), spec.output_bias),
-            rope=rope,
-            scale=spec.multipliers.attention,
-            window=window,
-            pinned=spec.pinned,
-            collectives=mesh.collectives if heads.count < heads.size else Alone(),
-        )
+    def _stacked(self, projection: Projection, suffix: str, *inputs: int) -> Tensor:
+        prefix, source = projection.prefix, self.source
+        sizes = {f"{prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in projection.rows.items()}
+        if (fused := f"{prefix}.{projection.fused}.{suffix}") in source:
+            whole = source.read(fused, sum(sizes.values()), *inputs)
+            return _join_rows(whole.split(list(sizes.values())), projection)
+        return _join_rows([source.read(n, size, *inputs) for n, size in sizes.items()], projection)
 
-    def _feed_forward(self, prefix: str, inner: int) -> FeedForward:
-        gate_up, down = self._feed_forward_matrices(prefix, self._split(inner))
-        bias = self._spec.mlp_bias
-        return FeedForward(
-            self._weights.linear(gate_up, bias, True), self._weights.linear(down, bias)
-        )
+    def _convert(self, weight: Tensor, projection: Projection, min_bits: int = 0) -> Weight:
+        weight = weight[:, projection.columns.indices].to(self.dtype).contiguous()
+        return quantize(weight, max(self.bits, min_bits)) if self.bits and min_bits < 16 else weight
 
-    def _feed_forward_matrices(self, prefix: str, inner: Share) -> tuple[Matrix, Matrix]:
-        return (
-            Matrix(prefix, {"gate_proj": inner, "up_proj": inner}, self._hidden, "gate_up_proj"),
-            Matrix(prefix, {"down_proj": self._hidden}, inner, "down_proj"),
-        )
 
-    def _mixture(self, layer: int, mixture: MixtureSpec) -> Mixture:
-        prefix, mesh = f"model.layers.{layer}.mlp", self._mesh
+class _Discard:
+    """A packer that keeps nothing."""
 
-        def gate(name: str, rows: int) -> Linear:
-            return self._exact.linear(Matrix(prefix, {name: Share.whole(rows)}, self._hidden))
+    device = torch.device("cpu")
 
-        held = range(mixture.experts)
-        if self._whole_experts:
-            held = held[split(mixture.experts, mesh.rank, mesh.size).indices]
-        shared = None
-        if mixture.shared_size:
-            feed_forward = self._feed_forward(f"{prefix}.shared_expert", mixture.shared_size)
-            shared = SharedExpert(feed_forward, gate("shared_expert_gate", 1))
-        return Mixture(mixture, gate("gate", mixture.experts), *self.experts(layer, held), shared)
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> None:
+        pass
 
-    def _norm(self, prefix: str, scale: float = 1.0) -> Norm:
-        weight = self._weights.vector(f"{prefix}.weight", self._spec.hidden_size)
-        return Norm(weight * scale, self._spec.norm_epsilon)
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> None:
+        for _ in chain(gate_ups, downs):  # they are read as they are taken
+            pass
 
-    def _split(self, size: int) -> Share:
-        return split_features(size, self._mesh.rank, self._mesh.size)
+
+def _open(model: ModelDescription, finite_as: torch.dtype | None = None) -> TensorSource:
+    weights, renames = model.weights, FAMILIES[model.spec.family].renames
+    if not weights.files and not weights.patches:
+        return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+    if finite_as:
+        return FiniteCheckpoint(weights, renames, finite_as)
+    return Checkpoint(weights, renames)
+
+
+def _join_rows(tensors: Iterable[Tensor], projection: Projection) -> Tensor:
+    parts = [t[share.indices] for t, share in zip(tensors, projection.rows.values(), strict=True)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

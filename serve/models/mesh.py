@@ -36,6 +36,8 @@ class Alone:
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
+    """One rank's place in a replica, and its links to the others."""
+
     rank: int = 0  # among the `size` ranks that split each layer of this stage
     size: int = 1
     stage: int = 0

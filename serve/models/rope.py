@@ -14,12 +14,11 @@ Parameters = Mapping[str, Any]  # `rope_parameters`, as transformers standardise
 
 
 @dataclass(frozen=True, slots=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    amplitude: float = 1.0
-    # LongRoPE keeps other frequencies for sequences that stay within the original context.
-    short_frequencies: tuple[float, ...] = ()
-    short_length: int = 0
+class Context:
+    """The positions that a model knows, and which rows of its RoPE tables they read."""
+
+    length: int
+    short_length: int = 0  # under LongRoPE, the original context
 
     def is_long(self, prompt_length: int, max_tokens: int) -> bool:
         """Whether a request may pass the original context under LongRoPE.
@@ -30,19 +29,39 @@ class Rope:
         return 0 < self.short_length < prompt_length + max(max_tokens - 1, 0)
 
     def first_row(self, long: bool) -> int:
-        """The row of the table for position 0."""
+        """The row of a table for position 0."""
         return self.short_length if long else 0
 
-    def table(self, length: int) -> NDArray[np.float32]:
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    """How a layer rotates its queries and keys: a frequency for each pair of elements."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    # LongRoPE keeps other frequencies for sequences that stay within the original context.
+    short_frequencies: tuple[float, ...] = ()
+
+    def table(self, length: int, short_length: int) -> NDArray[np.float32]:
         """[rows, cosines and then sines]. The short positions, if there are any, come first."""
         angles = _angles(length, self.frequencies)
-        if self.short_length:
-            angles = np.concatenate([_angles(self.short_length, self.short_frequencies), angles])
+        if short_length:
+            angles = np.concatenate([_angles(short_length, self.short_frequencies), angles])
         table = np.empty((len(angles), 2, angles.shape[1]), np.float32)
         np.cos(angles, out=table[:, 0])
         np.sin(angles, out=table[:, 1])
         table *= self.amplitude
         return table.reshape(len(angles), -1)
+
+
+def read_context(parameters: Parameters, stated_length: int) -> Context:
+    original = parameters.get("original_max_position_embeddings", stated_length)
+    match parameters["rope_type"]:
+        case "longrope":
+            return Context(stated_length, original)
+        case "yarn" | "linear":  # often switched on without raising max_position_embeddings
+            return Context(max(stated_length, int(original * (parameters.get("factor") or 1))))
+    return Context(stated_length)
 
 
 def read_rope(parameters: Parameters, rotary_size: int, context_length: int) -> Rope:
@@ -112,7 +131,6 @@ def _longrope(base: NDArray[Any], parameters: Parameters) -> Rope:
         _stretched(base, np.array(parameters["long_factor"])),
         math.sqrt(1 + math.log(max(parameters["factor"], 1), original)),
         _stretched(base, np.array(parameters["short_factor"])),
-        original,
     )
 
 

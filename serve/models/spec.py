@@ -1,9 +1,19 @@
-"""A model's shape and arithmetic, in the same terms for every family."""
+"""A model's shape and arithmetic, in the same terms for every family.
 
+A spec is plain data and needs no torch, so any process can read it or be sent it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from serve.models.rope import Rope
+from serve.models.rope import Context
+
+if TYPE_CHECKING:
+    from serve.models.decoder import FeedForward, Mixer
+    from serve.models.loader import Loader
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,80 +26,116 @@ class CacheNeed:
     pinned: int  # first positions that stay in view whatever the window
 
 
+class RankLimit(NamedTuple):
+    """The most ranks that can split a part, and what it has only so many of."""
+
+    ranks: int
+    unit: str
+
+
+class PartSpec(ABC):
+    """Describes a part of a layer. Each kind is a frozen dataclass in `layers/`."""
+
+    kind: str  # a field, by which another process knows the class
+
+    @abstractmethod
+    def num_weights(self, hidden_size: int) -> int:
+        """In all of its matrices."""
+
+    def active_weights(self, hidden_size: int) -> int:
+        """Those that one token meets."""
+        return self.num_weights(hidden_size)
+
+    @abstractmethod
+    def rank_limit(self, expert_parallel: bool) -> RankLimit: ...
+
+
+class MixerSpec(PartSpec):
+    """Describes the part of a layer through which a token learns of earlier ones."""
+
+    @abstractmethod
+    def cache_need(self, rank: int, ranks: int) -> CacheNeed: ...
+
+    @abstractmethod
+    def windowed(self, window: int, pinned: int) -> Self:
+        """The same, seeing at most the last `window` tokens and the first `pinned`."""
+
+    @abstractmethod
+    def load(self, loader: Loader, layer: str) -> Mixer:
+        """This rank's share, from the tensors whose names start with `layer`."""
+
+
+class FeedForwardSpec(PartSpec):
+    """Describes the part of a layer that takes each token by itself."""
+
+    @abstractmethod
+    def load(self, loader: Loader, layer: str) -> FeedForward:
+        """This rank's share, from the tensors whose names start with `layer`."""
+
+
 @dataclass(frozen=True, slots=True)
-class MixtureSpec:
-    experts: int
-    top_k: int
-    inner_size: int
-    renormalize: bool  # a softmax over the chosen experts, not over all of them
-    shared_size: int  # of an expert that every token passes through; 0 for none
+class NormSpec:
+    """An RMS norm with a learned weight."""
+
+    epsilon: float
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    window: int | None
-    mixture: MixtureSpec | None  # None for a dense feed-forward
+    """One layer: each of its two parts reads the normalised residual, and adds to it."""
+
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+    norms: NormSpec  # one before each part
+
+    @property
+    def parts(self) -> tuple[PartSpec, ...]:
+        return self.mixer, self.feed_forward
 
 
 @dataclass(frozen=True, slots=True)
 class Multipliers:
-    embedding: float
-    attention: float
-    residual: float
-    logits: float
+    """Constant factors of the embedding, of what each part adds, and of the logits."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
+    """A whole model: an embedding, its layers, and a head."""
+
     family: str  # a key of FAMILIES
     vocab_size: int
     hidden_size: int
-    inner_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[LayerSpec, ...]
-    context_length: int
-    norm_epsilon: float
-    qk_norm: Literal["head", "row"] | None
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    final_norm: NormSpec
     tied_embeddings: bool
     multipliers: Multipliers
-    rope: Rope
+    context: Context
     dtype: str  # as the config states it
-    pinned: int = 0  # first positions that stay in view whatever the window
-
-    @property
-    def window(self) -> int | None:
-        """The furthest that any layer looks back."""
-        windows = [layer.window for layer in self.layers if layer.window]
-        return max(windows) if len(windows) == len(self.layers) else None
-
-    def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:
-        """Of every layer, on one of the `ranks` that split it."""
-        from serve.models.sharding import split_heads
-
-        kv_heads = split_heads(self, rank, ranks)[1].count
-        return [
-            CacheNeed(kv_heads, self.head_size, layer.window, self.pinned) for layer in self.layers
-        ]
-
-    def windowed(self, window: int, pinned: int) -> "ModelSpec":
-        layers = (replace(each, window=min(each.window or window, window)) for each in self.layers)
-        return replace(self, layers=tuple(layers), pinned=pinned)
 
     @property
     def num_weights(self) -> int:
         """In all of its matrices."""
-        widths = [self.vocab_size] * (1 if self.tied_embeddings else 2)
-        for layer in self.layers:
-            mixture = layer.mixture
-            inner = (
-                mixture.experts * mixture.inner_size + mixture.shared_size
-                if mixture
-                else self.inner_size
-            )
-            widths.append(2 * (self.heads + self.kv_heads) * self.head_size + 3 * inner)
-        return self.hidden_size * sum(widths)
+        tables = 1 if self.tied_embeddings else 2
+        parts = (part for layer in self.layers for part in layer.parts)
+        in_layers = sum(part.num_weights(self.hidden_size) for part in parts)
+        return tables * self.vocab_size * self.hidden_size + in_layers
+
+    @property
+    def rope(self) -> Context:
+        return self.context
+
+    @property
+    def head_size(self) -> int:
+        return self.cache_needs()[0].head_size
+
+    def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:
+        """Of every layer, on one of the `ranks` that split it."""
+        return [layer.mixer.cache_need(rank, ranks) for layer in self.layers]
+
+    def windowed(self, window: int, pinned: int) -> Self:
+        layers = (replace(each, mixer=each.mixer.windowed(window, pinned)) for each in self.layers)
+        return replace(self, layers=tuple(layers))

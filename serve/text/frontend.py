@@ -164,7 +164,7 @@ class Frontend:
     ) -> list[Request]:
         params, grammar = shared.params, shared.grammar.result() if shared.grammar else None
         ids = [next(self._sequence_ids) for _ in range(params.n)]
-        long_rope = self._spec.rope.is_long(len(prompt.tokens), prompt.max_tokens)
+        long_rope = self._spec.context.is_long(len(prompt.tokens), prompt.max_tokens)
         # With prefix caching off, a salt of its own still lets a prompt's samples share it.
         scope = "" if self._prefix_caching else ids[0]
         cache_salt = ascii((long_rope, scope, prompt.salt)).encode()

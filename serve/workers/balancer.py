@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from serve.models.decoder import Decoder, Mixture
+from serve.models.decoder import Decoder
+from serve.models.layers.mixture import Mixture
 from serve.models.loader import Loader
-from serve.models.sharding import split, stage_layers
+from serve.models.sharding import split
 from serve.workers.ragged import Ints
 from serve.workers.transfer import download
 
@@ -40,16 +41,17 @@ def balance(load: Ints, owners: Ints, ranks: int) -> Ints:
 
 
 class Balancer:
+    """Counts the tokens that each expert gets, and reloads layers whose experts should move."""
+
     def __init__(self, decoder: Decoder, loader: Loader, can_reload: Callable[[], bool]) -> None:
         mesh, self._loader, self._can_reload = decoder.mesh, loader, can_reload
-        self._first = stage_layers(decoder.spec, mesh.stages)[mesh.stage].start
         self._decoder = decoder
         self._owners: dict[int, Ints] = {}  # by layer: each expert's rank
         for index, mixture in self._mixtures().items():
             count = mixture.spec.experts
             shares = [split(count, rank, mesh.size).count for rank in range(mesh.size)]
             self._owners[index] = np.repeat(np.arange(mesh.size), shares)
-            self._replace(index, load=torch.zeros_like(mixture.placement))
+            self._replace(index, token_counts=torch.zeros_like(mixture.placement))
         self._recent = {index: np.zeros_like(owners) for index, owners in self._owners.items()}
         self._counts: Callable[[], list[Any]] | None = None
         self._steps = 0
@@ -74,7 +76,7 @@ class Balancer:
 
     def _take_counts(self) -> list[list[int]]:
         earlier = self._counts() if self._counts else []
-        loads = [mixture.load for mixture in self._mixtures().values() if mixture.load is not None]
+        loads = [m.token_counts for m in self._mixtures().values() if m.token_counts is not None]
         self._counts = download([load.clone() for load in loads])
         for load in loads:
             load.zero_()
@@ -100,7 +102,8 @@ class Balancer:
             return
         for index, owners in moves.items():
             held = np.flatnonzero(owners == mesh.rank).tolist()
-            experts, placement = self._loader.experts(self._first + index, held)
+            mixture = self._mixtures()[index]
+            experts, placement = mixture.spec.load_experts(self._loader, mixture.layer, held)
             self._replace(index, experts=experts, placement=placement)
             self._owners[index] = owners
 
@@ -110,6 +113,5 @@ class Balancer:
 
     def _replace(self, index: int, **changes: Any) -> None:
         """In place, so that the old experts' memory is free before the next layer's is taken."""
-        layer = self._decoder.layers[index]
-        mixture = replace(layer.feed_forward, **changes)
-        self._decoder.layers[index] = replace(layer, feed_forward=mixture)
+        layers, mixture = self._decoder.layers, replace(self._mixtures()[index], **changes)
+        layers[index] = replace(layers[index], feed_forward=mixture)

@@ -12,9 +12,9 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
+from serve.models.decoder import Decoder
 from serve.models.description import ModelDescription
 from serve.models.loader import Loader
-from serve.models.loading import open_weights, validate_weights
 from serve.models.mesh import Mesh
 from serve.workers.balancer import Balancer
 from serve.workers.memory import Memory
@@ -30,6 +30,8 @@ from serve.workers.runner import LoadedModel, Runner
 
 
 class Worker:
+    """Holds one rank's weights and KV cache, and carries out the engine's steps and commands."""
+
     stages = 1
     capacity: Capacity
 
@@ -62,7 +64,8 @@ class Worker:
     def _execute(self, command: WorkerCommand) -> Footprint:
         match command:
             case ValidateWeights(model, dtype):
-                validate_weights(model, self._mesh, dtype, self._config.enable_expert_parallel)
+                config = replace(self._config, dtype=dtype)
+                Decoder.load(model.spec, Loader.dry_run(model, config, self._mesh))
             case LoadWeights(model, dtype):
                 self._drop(weights=True)
                 self._model = self._load(model, dtype) if model else None
@@ -75,14 +78,12 @@ class Worker:
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
         config, kernels = self._config, self._kernels
-        weights = open_weights(model, kernels, precision, config.quantization)
-        dtype = weights.dtype
+        loader = Loader(model, replace(config, dtype=precision), self._mesh, kernels)
+        dtype = loader.dtype
         cache_dtype = self._cache_dtype(dtype)
-        bits = weights.bits + 0.5 if weights.bits else kernels.weight_bits(dtype)
+        bits = loader.bits + 0.5 if loader.bits else kernels.weight_bits(dtype)
         self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
-        loader = Loader(model.spec, weights, self._mesh, config.enable_expert_parallel)
-        decoder = loader.load(model.max_length)
-        weights.source.unmap()
+        decoder = Decoder.load(model.spec, loader)
         balancer = None
         if config.enable_eplb:
             balancer = Balancer(decoder, loader, model.weights.watch())

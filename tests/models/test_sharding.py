@@ -10,7 +10,7 @@ import torch
 
 from serve import SamplingParams
 from serve.config import Config
-from serve.core.commands import State
+from serve.core.commands import EngineState
 from serve.core.engine_core import EngineCore
 from serve.engine.requests import Request
 from serve.kernels.cpu import CpuKernels
@@ -68,7 +68,9 @@ def on_every_rank(folder, size, work, **options):
 
     def run(rank):
         kernels, mesh = CountingKernels(1), Mesh(rank, size, collectives=Collectives(table, rank))
-        return work(EngineCore(config, State(model), Worker(config, kernels, mesh)).engine, kernels)
+        return work(
+            EngineCore(config, EngineState(model), Worker(config, kernels, mesh)).engine, kernels
+        )
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
@@ -119,7 +121,9 @@ def test_a_rank_holds_about_its_share_of_the_weights(tmp_path, whole_experts):
 
 def test_stages_are_balanced_with_the_head_counted(tiny):
     spec = describe_model(Config(str(tiny))).spec
-    layer_cost = 2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.inner_size
+    attention, mlp = spec.layers[0].parts
+    layer_cost = 2 * (attention.heads + attention.kv_heads) * attention.head_size
+    layer_cost += 3 * mlp.inner_size
     spec = replace(spec, layers=spec.layers * 15, vocab_size=12 * layer_cost)
     assert [len(each) for each in stage_layers(spec, 3)] == [12, 12, 6]
     assert [len(each) for each in stage_layers(spec, 30)] == [1] * 30

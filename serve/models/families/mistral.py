@@ -1,0 +1,23 @@
+"""Mistral: Llama with a sliding window."""
+
+from serve.models.config_reader import (
+    Family,
+    ModelConfig,
+    read_attention,
+    read_mlp,
+    read_model,
+    read_norm,
+)
+from serve.models.spec import LayerSpec, ModelSpec
+
+
+def read(config: ModelConfig) -> ModelSpec:
+    return read_model(config, _read_layer)
+
+
+def _read_layer(config: ModelConfig, index: int) -> LayerSpec:
+    attention = read_attention(config, index, window=config.sliding_window)
+    return LayerSpec(attention, read_mlp(config), read_norm(config))
+
+
+FAMILY = Family("MistralForCausalLM", read)

@@ -1,0 +1,23 @@
+"""Phi-3 and Phi-4, which may rotate only a part of each head."""
+
+from serve.models.config_reader import (
+    Family,
+    ModelConfig,
+    read_attention,
+    read_mlp,
+    read_model,
+    read_norm,
+)
+from serve.models.spec import LayerSpec, ModelSpec
+
+
+def read(config: ModelConfig) -> ModelSpec:
+    return read_model(config, _read_layer)
+
+
+def _read_layer(config: ModelConfig, index: int) -> LayerSpec:
+    attention = read_attention(config, index, window=config.sliding_window, partial_rotary=True)
+    return LayerSpec(attention, read_mlp(config), read_norm(config))
+
+
+FAMILY = Family("Phi3ForCausalLM", read)

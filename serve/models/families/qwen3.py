@@ -1,0 +1,34 @@
+"""Qwen3: each head of the queries and keys is normalised."""
+
+from serve.models.config_reader import (
+    Family,
+    ModelConfig,
+    read_attention,
+    read_mlp,
+    read_model,
+    read_norm,
+)
+from serve.models.layers.attention import AttentionSpec, QKNormSpec
+from serve.models.spec import LayerSpec, ModelSpec
+
+
+def read(config: ModelConfig) -> ModelSpec:
+    return read_model(config, _read_layer)
+
+
+def _read_layer(config: ModelConfig, index: int) -> LayerSpec:
+    return LayerSpec(read_qwen3_attention(config, index), read_mlp(config), read_norm(config))
+
+
+def read_qwen3_attention(config: ModelConfig, index: int) -> AttentionSpec:
+    return read_attention(
+        config,
+        index,
+        window=config.sliding_window,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norm=QKNormSpec(float(config.rms_norm_eps)),
+    )
+
+
+FAMILY = Family("Qwen3ForCausalLM", read)

@@ -1,0 +1,64 @@
+"""The two ends of a model: the embedding and the head. Ranks divide the vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from serve.models.sharding import Projection, split_features
+from serve.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from serve.checkpoints.source import TensorSource
+    from serve.kernels.protocol import Linear, Norm
+    from serve.models.loader import Loader
+
+_EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens", "model.norm", "lm_head"
+_HEAD_BITS = 8  # at least, since its rounding reaches the logits undiluted
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    table: Linear
+    first_id: int  # of this rank's part of the vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    norm: Norm  # with the logits' multiplier folded in
+    weight: Linear
+    widths: Sequence[int]  # each rank's part of the vocabulary
+
+
+def load_vocabulary(spec: ModelSpec, loader: Loader) -> tuple[Embedding | None, Head | None]:
+    """Only the first stage has an embedding, and only the last a head."""
+    mesh, source = loader.mesh, loader.source
+    shares = [split_features(spec.vocab_size, rank, mesh.size) for rank in range(mesh.size)]
+    ours, tied = shares[mesh.rank], _head_is_embedding(spec, source)
+
+    def table(name: str, min_bits: int) -> Linear:
+        source.unmap()
+        return loader.linear(Projection("", {name: ours}, loader.hidden), min_bits=min_bits)
+
+    embedding = head = None
+    if mesh.stage == 0:
+        embedding = Embedding(table(_EMBEDDING, _HEAD_BITS if tied else 0), ours.start)
+    if mesh.stage == mesh.stages - 1:
+        if tied and embedding:
+            weight = embedding.table
+        else:
+            weight = table(_EMBEDDING if tied else _HEAD, _HEAD_BITS)
+        norm = loader.norm(_FINAL_NORM, spec.final_norm, spec.multipliers.logits)
+        head = Head(norm, weight, [share.count for share in shares])
+    source.leave(*(f"{name}.weight" for name in (_EMBEDDING, _FINAL_NORM, _HEAD)))
+    return embedding, head
+
+
+def _head_is_embedding(spec: ModelSpec, source: TensorSource) -> bool:
+    """A tied model may store its head too. As in transformers, it counts if it differs."""
+    names = f"{_EMBEDDING}.weight", f"{_HEAD}.weight"
+    if not spec.tied_embeddings or names[1] not in source:
+        return spec.tied_embeddings
+    embedding, head = (source.read(name, spec.vocab_size, spec.hidden_size) for name in names)
+    return source.patched_after(*names) or embedding.equal(head)
