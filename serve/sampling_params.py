@@ -173,5 +173,8 @@ def _structure(name: str, value: Any) -> Any:
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
-    values = [number("logit_bias", value, float, -100, 100) for value in bias.values()]
+    values = [  # each worker checks them again as they arrive, so the usual case must be quick
+        v if type(v) is float and -100 <= v <= 100 else number("logit_bias", v, float, -100, 100)
+        for v in bias.values()
+    ]
     return dict(zip(token_ids("logit_bias", bias.keys()), values, strict=True))

@@ -152,13 +152,17 @@ class PrefixRouter:
     def __init__(self) -> None:
         self._sent: dict[int, OrderedDict[int, None]] = {}  # hashes of prefixes, oldest first
         self._most: dict[int, int] = {}
+        self._last_prompt: list[int] = []
+        self._last_prefixes: list[int] = []
 
     def reset(self, replica: int, cache_tokens: int) -> None:
         self._sent[replica], self._most[replica] = OrderedDict(), cache_tokens // _CHUNK
 
     def choose(self, request: Request, loads: Mapping[int, int]) -> int:
         """`loads` has the outstanding tokens of each replica that can take it."""
-        prefixes, least = _prefixes(request), min(loads.values())
+        if request.prompt is not self._last_prompt:  # its samples come one after another
+            self._last_prompt, self._last_prefixes = request.prompt, _prefixes(request)
+        prefixes, least = self._last_prefixes, min(loads.values())
         hits = {replica: self._count_hit(replica, prefixes) for replica in loads}
         fair = [r for r in loads if loads[r] <= _LOAD_RATIO * least + _HIT_WORTH * hits[r]]
         chosen = max(fair, key=lambda replica: (hits[replica], -loads[replica]))

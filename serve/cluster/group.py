@@ -11,9 +11,10 @@ from itertools import accumulate, pairwise
 from typing import NoReturn, get_args
 
 from serve.cluster.channel import Channel
+from serve.cluster.request_codec import PackedRequest, RequestCodec
 from serve.config import Config
 from serve.engine.requests import Capacity
-from serve.engine.steps import Step, StepResult
+from serve.engine.steps import NewSequence, Step, StepResult
 from serve.errors import EngineError, StartupError
 from serve.workers.protocol import AllocateCache, Footprint, MeasureMemory, WorkerCommand
 from serve.workers.worker import Worker
@@ -27,6 +28,21 @@ class _WorkerResult:
     refusal: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class _AdmittingStep:
+    """A step on its way to a follower, with its `NewSequence`s packed beside it."""
+
+    step: Step
+    admissions: list[tuple[int, PackedRequest, list[int]]]
+
+    def unpack(self, codec: RequestCodec) -> Step:
+        admissions = [
+            NewSequence(slot, codec.unpack(packed, slot), output)
+            for slot, packed, output in self.admissions
+        ]
+        return replace(self.step, admissions=admissions)
+
+
 class WorkerGroup:
     """The leader's own worker and its followers, behind the interface of one worker."""
 
@@ -38,11 +54,12 @@ class WorkerGroup:
         self.depth = self.stages + worker.depth - 1
         self._worker, self._followers = worker, followers
         self._stage_size = config.tensor_parallel_size
+        self._codec = RequestCodec()
         self._parts: list[slice] = []  # each rank's, in the contents of a block
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
-        for rank, follower in enumerate(self._followers, 1):
-            follower.send(self._part(step, rank))
+        if self._followers:
+            self._send(step)
         ours = self._worker.submit(self._part(step, 0))
         return lambda: self._join([ours(), *(each.receive(StepResult) for each in self._followers)])
 
@@ -59,6 +76,15 @@ class WorkerGroup:
         arithmetic = "; ".join(dict.fromkeys(each.arithmetic for each in footprints))
         num_blocks = min(each.num_blocks for each in footprints)
         return Footprint(num_blocks, bounds[-1], footprints[0].dtype, arithmetic)
+
+    def _send(self, step: Step) -> None:
+        packed = [
+            (each.slot, self._codec.pack(each.request, each.slot), each.output)
+            for each in step.admissions
+        ]
+        for rank, follower in enumerate(self._followers, 1):
+            part = self._part(step, rank)
+            follower.send(_AdmittingStep(replace(part, admissions=[]), packed) if packed else part)
 
     def _part(self, step: Step, rank: int) -> Step:
         if not step.restores:
@@ -92,8 +118,11 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
                 answered.set()
 
     threading.Thread(target=answer, daemon=True).start()
+    codec = RequestCodec()
     while True:
-        message = leader.receive(Step, *get_args(WorkerCommand))
+        message = leader.receive(Step, _AdmittingStep, *get_args(WorkerCommand))
+        if isinstance(message, _AdmittingStep):
+            message = message.unpack(codec)
         if isinstance(message, Step):
             answer_step = worker.submit(message)
             answered.clear()

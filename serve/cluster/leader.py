@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from serve.cluster.messages import AbortRequests, AddRequests, CommandResult, EngineOutputs
+from serve.cluster.request_codec import RequestCodec
 from serve.cluster.supervisor_link import SupervisorLink
 from serve.core.commands import EngineCommand
 from serve.core.engine_core import EngineCore
 from serve.engine.requests import Constraint, Request, Update
 from serve.errors import StartupError
 from serve.text.grammar import Grammars
+
+_ADDS_PER_STEP = 256  # running sequences do not wait for more than about this many to be queued
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +34,15 @@ class Leader:
         self._step_deadline = link.step_deadline
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammars")
         self._compiling: set[int] = set()
+        self._codec = RequestCodec()
+        self._added = 0  # requests, since the last step
 
     def run(self) -> NoReturn:
         while True:
-            while not self._engine.busy or not self._inbox.empty():
+            self._added = 0
+            while not self._engine.busy or (
+                self._added < _ADDS_PER_STEP and not self._inbox.empty()
+            ):
                 self._handle(self._inbox.get())
                 self._report([])
             with self._step_deadline():
@@ -46,8 +54,9 @@ class Leader:
     ) -> None:
         match message:
             case AddRequests(requests):
-                for request in requests:
-                    self._add(request)
+                self._added += len(requests)
+                for packed in requests:
+                    self._add(self._codec.unpack(packed))
             case AbortRequests(ids):
                 for request_id in ids:
                     self._compiling.discard(request_id)

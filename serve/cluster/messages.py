@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from serve.cluster.channel import Address
+from serve.cluster.request_codec import PackedRequest
 from serve.config import Config
 from serve.core.commands import EngineState
-from serve.engine.requests import Capacity, Request, Update
+from serve.engine.requests import Capacity, Update
 from serve.engine.stats import Stats
 from serve.workers.protocol import Footprint
 
@@ -43,7 +44,7 @@ class Rendezvous:
 
 @dataclass(frozen=True, slots=True)
 class AddRequests:
-    requests: list[Request]
+    requests: list[PackedRequest]
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import get_args
 
 from serve.cluster.launcher import Launcher, RankHandle
 from serve.cluster.messages import (
+    AddRequests,
     CommandResult,
     EngineOutputs,
     Heartbeat,
@@ -19,6 +20,8 @@ from serve.cluster.messages import (
     ReplicaFailure,
     Start,
 )
+from serve.cluster.request_codec import RequestCodec
+from serve.engine.requests import Request
 from serve.errors import StartupError, describe_error
 
 ReplicaEvent = Ready | EngineOutputs | CommandResult | ReplicaFailure
@@ -48,6 +51,7 @@ class ReplicaRun:
         self._end: tuple[int, str] | None = None  # the rank that was lost first, and why if known
         self._reporting = threading.RLock()
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._codec = RequestCodec()
         self._stopped = threading.Event()
         self._thread = threading.Thread(None, self._run, "lockstep-replica", [delay], daemon=True)
         self._thread.start()
@@ -57,6 +61,9 @@ class ReplicaRun:
 
     def send(self, message: object) -> None:
         self._outbox.put(lambda: self._ranks[0].channel.send(message))
+
+    def add(self, requests: list[Request]) -> None:
+        self._outbox.put(partial(self._add, requests))
 
     def stop(self, rank: int = 0, cause: str = "") -> None:
         with self._reporting:
@@ -84,6 +91,9 @@ class ReplicaRun:
             handle.channel.close()
         rank, cause = self._end or (0, "")
         self._report(self, ReplicaFailure(cause or _describe_exit(rank, codes[rank])))
+
+    def _add(self, requests: list[Request]) -> None:
+        self._ranks[0].channel.send(AddRequests(list(map(self._codec.pack, requests))))
 
     def _start(self, start: Start) -> None:
         for rank in range(len(self._ranks)):

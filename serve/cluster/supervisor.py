@@ -4,7 +4,7 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,7 +12,6 @@ from serve.cluster.dispatcher import Dispatcher
 from serve.cluster.launcher import Launcher, LocalLauncher
 from serve.cluster.messages import (
     AbortRequests,
-    AddRequests,
     CommandResult,
     EngineOutputs,
     Ready,
@@ -29,6 +28,7 @@ from serve.models.description import ModelDescription
 
 logger = logging.getLogger(__name__)
 
+_BATCH_REQUESTS, _BATCH_TOKENS = 256, 32_768  # the most that are routed and sent in one go
 _RESTART_ATTEMPTS = 3
 _BACKOFF = 2.0  # seconds for each start that has failed, so that a passing shortage can pass
 
@@ -107,9 +107,10 @@ class Supervisor:
             return total
 
     def add(self, requests: list[Request]) -> None:
-        with self._changed:
-            self._dispatcher.add(requests)
-            self._dispatch()
+        for batch in _small_batches(requests) if self._streaming else [requests]:
+            with self._changed:
+                self._dispatcher.add(batch)
+                self._dispatch()
 
     def abort(self, ids: list[int]) -> None:
         with self._changed:
@@ -236,7 +237,7 @@ class Supervisor:
 
     def _dispatch(self) -> None:
         for index, requests in self._dispatcher.assign().items():
-            self._replicas[index].run.send(AddRequests(requests))
+            self._replicas[index].run.add(requests)
 
     def _deliver(self, updates: list[Update]) -> None:
         if updates:
@@ -266,6 +267,16 @@ class Supervisor:
         self._failure = self._failure or reason
         self._updates.put(None)
         self._changed.notify_all()
+
+
+def _small_batches(requests: list[Request]) -> Iterator[list[Request]]:
+    """So that streams wait for the lock, the encoder and the leader only briefly."""
+    start = tokens = 0
+    for end, request in enumerate(requests, 1):
+        tokens += len(request.prompt)
+        if end == len(requests) or end - start == _BATCH_REQUESTS or tokens >= _BATCH_TOKENS:
+            yield requests[start:end]
+            start, tokens = end, 0
 
 
 def _new_launcher(config: Config) -> Launcher:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from serve.text.turn import Turn
 Prompt = str | Mapping[str, Any]
 _PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "cache_salt"})
 MAX_QUEUED_GRAMMARS = 1024
+_LONGEST_SALT = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -209,7 +211,7 @@ class Frontend:
             text, tokens = None, tokens[-kept:]
         max_tokens = self._max_tokens(len(tokens), params, call.must_fit)
         self.check_vocabulary("prompt", tokens)
-        return _CheckedPrompt(text, tokens, max_tokens, str(parts.get("cache_salt") or ""))
+        return _CheckedPrompt(text, tokens, max_tokens, _short(str(parts.get("cache_salt") or "")))
 
     def _encode(self, text: str, kept: int | None, add_special_tokens: bool) -> list[int]:
         """However long the text is, little more of it than the context holds is tokenized."""
@@ -312,6 +314,12 @@ def _naming_prompt(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise type(error)(f"Prompt {index}: {error}", error.param) from None
+
+
+@lru_cache(maxsize=1)  # the prompts of a request have the same
+def _short(salt: str) -> str:
+    """Each prompt takes a copy of its salt, so a long one is replaced by its hash."""
+    return salt if len(salt) <= _LONGEST_SALT else blake2b(ascii(salt).encode()).hexdigest()
 
 
 def _sample_seed(seed: int | None, index: int) -> int:
