@@ -67,6 +67,35 @@ class Routing(NamedTuple):
     weights: Tensor  # [tokens, top_k], float32
 
 
+class Biases(NamedTuple):
+    """What to add to some rows of logits: a row of `amounts`, or -inf where a stop is too early."""
+
+    amounts: Tensor  # [table rows, vocabulary], float32
+    stops: Tensor  # [table rows, vocabulary], uint8: 1 for a token that would end the output
+    rows: Tensor  # [entries], of the logits, all different
+    table_rows: Tensor  # [entries]
+    too_early: Tensor  # [entries], 1 or 0
+
+
+class Penalties(NamedTuple):
+    """How to penalize some rows of logits for the tokens that came before each.
+
+    An entry's marks are four places in its slot's tokens: prompt_length, counted, settled, length.
+    The tokens from `counted` to `settled` are added to `counts` for good, which only a slot's first
+    entry may ask. Those from `settled` to `length` are drafts, and count for this entry alone.
+
+    The logit of a token in the history is divided by `repetition`, or multiplied if not positive.
+    If the token is in the output, it then loses `frequency` for each time, and `presence` once.
+    """
+
+    tokens: Tensor  # [slots, positions]
+    counts: Tensor  # [slots, vocabulary]: twice the count in the output, plus 1 if in the prompt
+    rows: Tensor  # [entries], of the logits, all different
+    slots: Tensor  # [entries]
+    marks: Tensor  # [entries, 4]
+    amounts: Tensor  # [entries, 3], float32: repetition, frequency, presence
+
+
 @dataclass(frozen=True, slots=True)
 class Draws:
     """How to draw one token from each row of logits.
@@ -177,6 +206,10 @@ class Kernels(Protocol):
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
         """Add the number of tokens routed to each expert to `counts`, [experts] of int32."""
+
+    def add_biases(self, logits: Tensor, biases: Biases) -> None: ...
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None: ...
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One token for each row of float32 logits; -1 for a row with NaN or no finite peak."""

@@ -1,57 +1,102 @@
 """Changes to the logits before a draw: logit_bias, min_tokens, the penalties and grammars.
 
-Each touches only the logits concerned, in one batch, and reads the history from the device.
+Biases and token counts stay on the device, in tables with a column for each token of the
+vocabulary. So a step costs the host the same however long the history or the list of biases.
+A table is made at its first use. On a GPU that is the warm-up, before the KV cache is sized.
 """
 
 import math
+from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from serve.workers.ragged import Ints, spread
-from serve.workers.slots import Slots
+from serve.kernels.protocol import Biases, Kernels, Penalties
+from serve.workers.ragged import Ints
 from serve.workers.transfer import upload
 
-
-def add_biases(logits: Tensor, table: Slots, rows: Ints, slots: Ints, lengths: Ints) -> None:
-    cells: list[tuple[int, int]] = []
-    amounts: list[float] = []
-    for row, slot, length in zip(rows.tolist(), slots.tolist(), lengths.tolist(), strict=True):
-        request = table.requests[slot]
-        biases = dict(request.params.logit_bias or {})
-        if length - len(request.prompt) < request.params.min_tokens:
-            biases |= dict.fromkeys(request.stop_token_ids, -math.inf)
-        cells += [(row, token) for token in biases]
-        amounts += biases.values()
-    if cells:
-        at_rows, at_tokens, values = upload(table.device, *np.array(cells).T, np.array(amounts))
-        logits[at_rows, at_tokens] += values
+_NO_ROW = -1
 
 
-def penalize(logits: Tensor, table: Slots, rows: Ints, slots: Ints, lengths: Ints) -> None:
-    """Repetition counts the prompt and the output; frequency and presence, the output alone."""
-    settings = table.settings[slots]
-    owners, places = spread(lengths)
-    at_rows, at_slots, positions, owner, generated, penalties = upload(
-        table.device,
-        rows[owners],
-        slots[owners],
-        places,
-        owners,
-        (places >= settings["prompt_length"][owners]).astype(np.float32),
-        settings["penalties"],
-    )
-    tokens = table.tokens[at_slots, positions]
-    cells = owner.long() * logits.shape[1] + tokens
-    tally = logits.new_empty(len(rows) * logits.shape[1]).index_fill_(0, cells, 0)
-    counts = tally.index_add_(0, cells, generated)[cells]
+class BiasTable:
+    """Holds each request's logit_bias and stop tokens in one row, which all its samples share."""
 
-    repetition, frequency, presence = penalties[owner].unbind(dim=1)
-    values = logits[at_rows, tokens]
-    values = torch.where(values > 0, values / repetition, values * repetition)
-    # A repeated token is written several times, each time with the same value.
-    logits[at_rows, tokens] = values - frequency * counts - presence * (counts > 0)
+    def __init__(self, kernels: Kernels, slots: int, vocab_size: int) -> None:
+        self._kernels, self._shape = kernels, (slots, vocab_size)
+        self._row_of_slot = np.full(slots, _NO_ROW)
+        self._min_lengths, self._has_bias = np.zeros(slots, int), np.zeros(slots, bool)
+        # A bias is known by its identity, since comparing two costs as much as preparing one.
+        self._row_of_key: dict[tuple[int, frozenset[int]], int] = {}
+        self._sources: dict[int, object] = {}  # by row; held so that no id is used again
+
+    def admit(
+        self, slot: int, bias: Mapping[int, float] | None, stops: frozenset[int], min_length: int
+    ) -> None:
+        """`stops` are ruled out while the sequence has fewer than `min_length` tokens."""
+        key = id(bias), stops
+        if key not in self._row_of_key:
+            self._row_of_slot[slot] = _NO_ROW
+            row = int(np.isin(np.arange(self._shape[0]), self._row_of_slot).argmin())
+            self._fill(row, bias or {}, stops)
+            self._row_of_key = {k: other for k, other in self._row_of_key.items() if other != row}
+            self._row_of_key[key], self._sources[row] = row, bias
+        self._row_of_slot[slot] = self._row_of_key[key]
+        self._min_lengths[slot], self._has_bias[slot] = min_length, bool(bias)
+
+    def apply(self, logits: Tensor, rows: Ints, slots: Ints, lengths: Ints) -> None:
+        too_early = lengths < self._min_lengths[slots]
+        if (some := too_early | self._has_bias[slots]).any():
+            entries = rows[some], self._row_of_slot[slots[some]], too_early[some]
+            biases = Biases(*self._tables, *upload(logits.device, *entries))
+            self._kernels.add_biases(logits, biases)
+
+    @cached_property
+    def _tables(self) -> tuple[Tensor, Tensor]:
+        amounts = torch.empty(self._shape, dtype=torch.float32, device=self._kernels.device)
+        return amounts, torch.empty_like(amounts, dtype=torch.uint8)
+
+    def _fill(self, row: int, bias: Mapping[int, float], stops: frozenset[int]) -> None:
+        tokens, amounts, stop_tokens = upload(
+            self._kernels.device,
+            np.fromiter(bias.keys(), int, len(bias)),
+            np.fromiter(bias.values(), float, len(bias)),
+            np.fromiter(stops, int, len(stops)),
+        )
+        amount_row, stop_row = (table[row].zero_() for table in self._tables)
+        amount_row.index_copy_(0, tokens.long(), amounts)
+        stop_row.index_fill_(0, stop_tokens.long(), 1)
+
+
+class PenaltyTable:
+    """Counts each slot's tokens, once each, and applies the three penalties by those counts."""
+
+    def __init__(self, kernels: Kernels, tokens: Tensor, vocab_size: int) -> None:
+        """`tokens` is [slots, positions], and is kept up to date by others."""
+        self._kernels, self._tokens, self._shape = kernels, tokens, (len(tokens), vocab_size)
+        self._amounts = np.zeros((len(tokens), 3), np.float32)
+        self._prompt_lengths, self._counted = np.zeros((2, len(tokens)), int)
+
+    def admit(self, slot: int, prompt_length: int, amounts: tuple[float, float, float]) -> None:
+        self._amounts[slot], self._prompt_lengths[slot] = amounts, prompt_length
+        self._counted[slot] = 0
+        self._counts[slot].zero_()
+
+    def apply(self, logits: Tensor, rows: Ints, slots: Ints, lengths: Ints) -> None:
+        """A slot with drafts has several rows, one after another and the shortest first."""
+        first = np.ones(len(slots), bool)
+        first[1:] = slots[1:] != slots[:-1]
+        before = self._counted[slots]
+        self._counted[slots[first]] = lengths[first]  # what lies beyond may yet be rejected
+        settled = self._counted[slots]
+        marks = self._prompt_lengths[slots], np.where(first, before, settled), settled, lengths
+        entries = upload(logits.device, rows, slots, np.array(marks).T, self._amounts[slots])
+        self._kernels.penalize(logits, Penalties(self._tokens, self._counts, *entries))
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        return self._tokens.new_empty(self._shape)
 
 
 def apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:

@@ -77,6 +77,7 @@ class Runner:
         if not self._model.decoder.head:
             return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 
+        self._sampler.admit(step.admissions)
         if len(step.sampled) == sum(step.counts) and not step.scored:  # each decodes one token
             samples = self._sampler.sample(
                 hidden, np.arange(len(slots)), slots, starts + 1, step.masks

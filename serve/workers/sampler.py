@@ -4,8 +4,7 @@ Sampling keeps no state: the noise is a hash of the seed and the position, so a 
 the same whenever and wherever it is drawn. Logprobs are the model's own, before any adjustment.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -13,24 +12,79 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serve.engine.requests import TokenLogprobs
+from serve.engine.steps import NewSequence
 from serve.kernels.protocol import Draws, Kernels
 from serve.models.decoder import Decoder
-from serve.sampling_params import MAX_LOGPROBS
-from serve.workers.adjustments import add_biases, apply_masks, penalize
+from serve.sampling_params import MAX_LOGPROBS, SamplingParams
+from serve.workers.adjustments import BiasTable, PenaltyTable, apply_masks
 from serve.workers.ragged import Ints
 from serve.workers.slots import Slots
 from serve.workers.transfer import download, upload
 
 _SCORED_AT_ONCE = 128  # rows of prompt logits; bounds the memory that prompt logprobs take
 
+_GREEDY_BELOW = 1e-5
+_NO_LOGPROBS = -1
+
+# What sampling needs to know of each slot, as columns that a step can pick rows from at once.
+_SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("seed", np.uint64),
+        ("logprobs", np.int32),
+        ("prompt_logprobs", np.int32),
+        ("prompt_length", np.int32),
+        ("biased", np.bool_),
+        ("penalized", np.bool_),
+    ]
+)
+
 Sampled = Callable[[], tuple[list[int], dict[int, TokenLogprobs]]]
 
 
+class _Selection:
+    """The settings of the slots that a step samples, one row for each draw."""
+
+    def __init__(self, table: NDArray[np.void], slots: Ints, device: torch.device) -> None:
+        settings = self.settings = table[slots]
+        self.key = slots.tobytes()
+        self.greedy = not settings["temperature"].any()
+        # The rows that want logprobs, and those whose logits are adjusted.
+        self.asking = (settings["logprobs"] != _NO_LOGPROBS).nonzero()[0]
+        self.biased = settings["biased"].nonzero()[0]
+        self.penalized = settings["penalized"].nonzero()[0]
+        self.at_slots, self.at_asking, self.no_noise, *self.filters = upload(
+            device,
+            slots,
+            self.asking,
+            np.zeros((len(slots), 2), np.int32),
+            *(settings[name] for name in ("temperature", "top_k", "top_p", "min_p")),
+        )
+
+
 class Sampler:
-    """Its methods only start work on the device, and return a function that waits for it."""
+    """Draws tokens and takes logprobs, by the settings that it keeps for each slot.
+
+    Its methods only start work on the device, and return a function that waits for it.
+    """
 
     def __init__(self, kernels: Kernels, decoder: Decoder, slots: Slots) -> None:
         self._decoder, self._kernels, self._slots = decoder, kernels, slots
+        count, vocab_size = len(slots.tokens), decoder.spec.vocab_size
+        self._settings = np.zeros(count, _SETTINGS)
+        self._biases = BiasTable(kernels, count, vocab_size)
+        self._penalties = PenaltyTable(kernels, slots.tokens, vocab_size)
+        self._selection: _Selection | None = None
+
+    def admit(self, admissions: Iterable[NewSequence]) -> None:
+        for each in admissions:
+            request = each.request
+            self._configure(
+                each.slot, request.params, request.seed, len(request.prompt), request.stop_token_ids
+            )
 
     def sample(
         self, hidden: Tensor, rows: Ints, slots: Ints, lengths: Ints, masks: dict[int, bytes]
@@ -38,7 +92,7 @@ class Sampler:
         """Draw the token that follows each of `rows`, and append it to its slot."""
         if not len(rows):
             return lambda: ([], {})
-        chosen, device = self._slots.select(slots), self._slots.device
+        chosen, device = self._select(slots), self._slots.device
         if chosen.greedy:
             (positions,), keys = upload(device, lengths), chosen.no_noise
         else:
@@ -47,9 +101,9 @@ class Sampler:
             hidden = hidden.index_select(0, *upload(device, rows))
         logits, asking = self._logits(hidden), chosen.asking
         unadjusted = logits.index_select(0, chosen.at_asking) if len(asking) else logits
-        for some, adjust in (chosen.biased, add_biases), (chosen.penalized, penalize):
+        for some, table in (chosen.biased, self._biases), (chosen.penalized, self._penalties):
             if len(some):
-                adjust(logits, self._slots, some, slots[some], lengths[some])
+                table.apply(logits, some, slots[some], lengths[some])
         if masks:
             apply_masks(logits, masks)
 
@@ -65,9 +119,8 @@ class Sampler:
 
     def score(self, hidden: Tensor, slot: int, start: int) -> Callable[[], list[TokenLogprobs]]:
         """The logprobs of the prompt tokens that follow `hidden`, which begins at `start`."""
-        request = self._slots.requests[slot]
-        targets = self._slots.tokens[slot, start + 1 : len(request.prompt)][: len(hidden)]
-        count = request.params.prompt_logprobs or 0
+        prompt_length, count = self._settings[["prompt_length", "prompt_logprobs"]][slot].item()
+        targets = self._slots.tokens[slot, start + 1 : prompt_length][: len(hidden)]
         parts = [
             self._logprobs(self._logits(rows), ids.clone(), [count] * len(ids))
             for rows, ids in zip(
@@ -82,12 +135,49 @@ class Sampler:
         """Take the memory, and compile the kernels, of the costliest step of that many rows."""
         spare = self._slots.spare
         for count in 0, MAX_LOGPROBS:
-            self._slots.set_costliest(spare, count)
+            costliest = SamplingParams(
+                top_p=0.9, presence_penalty=0.1, min_tokens=2, logprobs=count
+            )
+            self._configure(spare, costliest, seed=0, prompt_length=0, stops=frozenset({0}))
             masks = dict.fromkeys(range(rows), b"\1")
             self.sample(hidden, np.arange(rows), np.full(rows, spare), np.ones(rows, int), masks)
             scored = hidden[:_SCORED_AT_ONCE]
             ids = self._slots.tokens.new_zeros(len(scored))
             self._logprobs(self._logits(scored), ids, [count])
+
+    def _configure(
+        self,
+        slot: int,
+        params: SamplingParams,
+        seed: int,
+        prompt_length: int,
+        stops: frozenset[int],
+    ) -> None:
+        if biased := bool(params.logit_bias or params.min_tokens):
+            stops = stops if params.min_tokens else frozenset()
+            self._biases.admit(slot, params.logit_bias, stops, prompt_length + params.min_tokens)
+        penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        if penalized := penalties != (1, 0, 0):
+            self._penalties.admit(slot, prompt_length, penalties)
+        self._settings[slot] = (
+            0 if params.temperature < _GREEDY_BELOW else params.temperature,
+            params.top_k,
+            params.top_p,
+            params.min_p,
+            seed,
+            _NO_LOGPROBS if params.logprobs is None else params.logprobs,
+            params.prompt_logprobs or 0,
+            prompt_length,
+            biased,
+            penalized,
+        )
+        self._selection = None
+
+    def _select(self, slots: Ints) -> _Selection:
+        """Most steps sample the same slots as the one before."""
+        if not self._selection or self._selection.key != slots.tobytes():
+            self._selection = _Selection(self._settings, slots, self._slots.device)
+        return self._selection
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._decoder.logits(self._kernels, hidden)
@@ -105,7 +195,7 @@ class Sampler:
         ]
 
 
-def noise_keys(seeds: NDArray[Any], positions: Ints) -> NDArray[np.int32]:
+def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.int32]:
     """[rows, 2]: the halves of SplitMix64's output number `position` from `seed`."""
     x = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource, make_backend
 
-from serve.kernels.protocol import Batch, CacheShape, Draws, Norm, QKNorm
+from serve.kernels.protocol import Batch, Biases, CacheShape, Draws, Norm, Penalties, QKNorm
 from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
 
@@ -101,6 +101,10 @@ class Model:
         mixed = kernels.experts(x, self.experts, routing, empty(EXPERTS))
         kernels.add_gated(mixed, x, empty(tokens, 1, dtype=x.dtype))
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
+        table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)
+        kernels.add_biases(logits, Biases(table.float(), table.byte(), ids, ids, ids))
+        marks, amounts = empty(tokens, 4), empty(tokens, 3, dtype=torch.float32)
+        kernels.penalize(logits, Penalties(history, table, ids, ids, marks, amounts))
         drawn = kernels.sample(logits, Draws(floats, ids, floats, floats, empty(tokens, 2)))
         kernels.logprobs(logits, drawn, top)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.protocol import (
     Batch,
+    Biases,
     CacheShape,
     Collectives,
     Draws,
@@ -20,6 +22,7 @@ from serve.kernels.protocol import (
     LayerCache,
     Linear,
     Norm,
+    Penalties,
     QKNorm,
     Routing,
     TopLogprobs,
@@ -28,6 +31,9 @@ from serve.kernels.protocol import (
 from serve.kernels.quantization import Quantized
 
 _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
+_FIXED_POINT = {"float16": "int16", "bfloat16": "int12"}  # what such weights are packed as
+
+_Format = TypeVar("_Format", bound=Enum)
 
 
 class CpuKernels:
@@ -49,12 +55,13 @@ class CpuKernels:
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")
             raw, scales = _bytes(weight.codes), _bytes(weight.scales)
-            form = self._format(f"int{weight.bits}")
+            given = f"int{weight.bits}"
         else:
-            raw, scales, form = _bytes(weight), None, self._format(weight.dtype)
+            raw, scales, given = _bytes(weight), None, _name(weight.dtype)
+        packed = _FIXED_POINT.get(given, given) if self._fixed_point else given
+        formats = [_format(self._extension.WeightFormat, name) for name in (given, packed)]
         offsets = None if bias is None else bias.float().numpy()
-        fixed_point = self._fixed_point and scales is None and weight.dtype.itemsize == 2
-        return self._runtime.pack(raw, form, scales, offsets, gated, fixed_point)
+        return self._runtime.pack(raw, *formats, scales, offsets, gated)
 
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         return self._extension.Experts(
@@ -73,8 +80,9 @@ class CpuKernels:
         return *halves, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> LayerCache:
+        cache_format = _format(self._extension.CacheFormat, _name(shape.dtype))
         return self._extension.KVCache(
-            self._format(shape.dtype), shape.blocks, shape.block_size, shape.heads, shape.head_size
+            cache_format, shape.blocks, shape.block_size, shape.heads, shape.head_size
         )
 
     def cache_tensors(self, cache: LayerCache) -> Sequence[Tensor]:
@@ -153,6 +161,12 @@ class CpuKernels:
     def tally(self, routing: Routing, counts: Tensor) -> None:
         self._runtime.tally(routing.experts.numpy(), counts.numpy())
 
+    def add_biases(self, logits: Tensor, biases: Biases) -> None:
+        self._runtime.add_biases(logits.numpy(), *(x.numpy() for x in biases))
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        self._runtime.penalize(logits.numpy(), *(x.numpy() for x in penalties))
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = np.empty(logits.shape[0], np.int32)
         settings = draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps, draws.noise_keys
@@ -188,12 +202,6 @@ class CpuKernels:
 
         return replay
 
-    def _format(self, dtype: torch.dtype | str) -> object:
-        name = str(dtype).removeprefix("torch.")
-        if name not in self._extension.Format.__members__:
-            raise ValueError(f"The C++ kernels have no {name} format.")
-        return self._extension.Format[name]
-
 
 @dataclass(frozen=True, slots=True)
 class _SharedMemory:
@@ -208,6 +216,16 @@ class _SharedMemory:
         out = self.empty(x.shape[0], sum(widths))
         self.runtime.all_gather(self.exchange, x.numpy(), list(widths), out)
         return from_numpy(out)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _format(formats: type[_Format], name: str) -> _Format:
+    if name not in formats.__members__:
+        raise ValueError(f"The C++ kernels have no {name} format.")
+    return formats[name]
 
 
 def _bytes(matrix: Tensor) -> NDArray[np.uint8]:

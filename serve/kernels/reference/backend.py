@@ -58,6 +58,8 @@ class ReferenceKernels:
     name = "reference"
     device = torch.device("cpu")
 
+    add_biases = staticmethod(sampling.add_biases)
+    penalize = staticmethod(sampling.penalize)
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
 

@@ -1,13 +1,34 @@
-"""Sampling and logprobs by sorting the whole vocabulary."""
-
-from typing import Any
+"""Biases and penalties, and sampling and logprobs by sorting the whole vocabulary."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serve.kernels.protocol import Draws, TopLogprobs
+from serve.kernels.protocol import Biases, Draws, Penalties, TopLogprobs
+
+
+def add_biases(logits: Tensor, biases: Biases) -> None:
+    banned = biases.stops[biases.table_rows].bool() & biases.too_early[:, None].bool()
+    logits[biases.rows] += biases.amounts[biases.table_rows].masked_fill(banned, -torch.inf)
+
+
+def penalize(logits: Tensor, penalties: Penalties) -> None:
+    """In float32, one rounding to an operation, which every back end matches exactly."""
+    vocabulary = logits.shape[1]
+    for row, slot, marks, amounts in zip(
+        penalties.rows, penalties.slots, penalties.marks.tolist(), penalties.amounts, strict=True
+    ):
+        prompt_length, counted, settled, length = marks
+        tokens, counts = penalties.tokens[slot], penalties.counts[int(slot)]
+        counts[tokens[counted : min(prompt_length, settled)]] |= 1
+        counts += 2 * tokens[max(counted, prompt_length) : settled].bincount(minlength=vocabulary)
+        seen = counts + 2 * tokens[settled:length].bincount(minlength=vocabulary)
+
+        repetition, frequency, presence = amounts
+        x, times = logits[row], seen >> 1
+        scaled = torch.where(x > 0, x / repetition, x * repetition)
+        logits[row] = torch.where(seen > 0, scaled - frequency * times - presence * (times > 0), x)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
@@ -45,7 +66,7 @@ def _noise(noise_keys: Tensor, vocabulary: int) -> Tensor:
     return torch.from_numpy(-np.log1p(-((hashes >> 1) + 0.5) / 2**31))
 
 
-def _scramble(x: NDArray[Any]) -> NDArray[Any]:
+def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     return x ^ x >> 16

@@ -10,15 +10,17 @@ from torch.nn import functional
 
 from serve.kernels.protocol import (
     Batch,
+    Biases,
     CacheShape,
     Draws,
     Norm,
+    Penalties,
     QKNorm,
     Routing,
     TopLogprobs,
     Weight,
 )
-from serve.kernels.triton import rows, sampling
+from serve.kernels.triton import adjustments, rows, sampling
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_pages, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
@@ -122,6 +124,12 @@ class TritonKernels:
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
         tally(routing, counts)
+
+    def add_biases(self, logits: Tensor, biases: Biases) -> None:
+        adjustments.add_biases(logits, biases, self._tiling)
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        adjustments.penalize(logits, penalties, self._tiling)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws, self._tiling)

@@ -1,11 +1,12 @@
 // Causal attention over the paged cache, for any mix of prompts and single tokens.
 //
 // A query attends to each chunk on its own, and absorbs the results in order: the chunks of its
-// sinks, then those of its window. Chunks lie at fixed positions, so the answer is the same
+// pinned tokens, then of its window. Chunks lie at fixed positions, so the answer is the same
 // whether one thread walks through them or, for want of other work, several share them.
 #pragma once
 
 #include "chunk_attention.h"
+#include "thread_pool.h"
 
 namespace LOCKSTEP_ISA {
 
@@ -15,7 +16,7 @@ struct AttentionCall {
   Batch batch;
   float scale;
   int window;  // 0 for none
-  int sinks;
+  int pinned;
   Rows<float> out;
 
   int group() const { return queries.width / (cache->heads * cache->head_size); }
@@ -31,7 +32,7 @@ class QuerySet {
   QuerySet(const AttentionCall& call, int first_token, int head, int first_row, int rows)
       : rows(rows), call_(call), first_token_(first_token), head_(head), first_row_(first_row) {}
 
-  int chunks() const { return sink_chunks_ + (end_of(rows - 1) - 1) / length_ - skipped_ + 1; }
+  int chunks() const { return pinned_chunks_ + (end_of(rows - 1) - 1) / length_ - skipped_ + 1; }
 
   Chunk chunk(int index) const {
     const int block_size = call_.cache->block_size;
@@ -42,7 +43,7 @@ class QuerySet {
 
   Interval seen(int row, int index) const {
     auto within = [&](int position) { return std::clamp(position - start_of(index), 0, length_); };
-    if (index < sink_chunks_) return {0, within(sinks_of(row))};
+    if (index < pinned_chunks_) return {0, within(pinned_of(row))};
     return {within(window_of(row)), within(end_of(row))};
   }
 
@@ -76,10 +77,10 @@ class QuerySet {
   int window_of(int row) const {
     return call_.window ? std::max(0, end_of(row) - call_.window) : 0;
   }
-  int sinks_of(int row) const { return std::min(call_.sinks, window_of(row)); }
+  int pinned_of(int row) const { return std::min(call_.pinned, window_of(row)); }
 
   int start_of(int index) const {
-    return (index < sink_chunks_ ? index : index - sink_chunks_ + skipped_) * length_;
+    return (index < pinned_chunks_ ? index : index - pinned_chunks_ + skipped_) * length_;
   }
 
   size_t offset_of(int row) const {
@@ -91,7 +92,7 @@ class QuerySet {
   const int first_token_, head_, first_row_;
   const int group_ = call_.group();
   const int length_ = kChunk / call_.cache->block_size * call_.cache->block_size;  // of a chunk
-  const int sink_chunks_ = ceil_div(sinks_of(rows - 1), length_);
+  const int pinned_chunks_ = ceil_div(pinned_of(rows - 1), length_);
   const int skipped_ = window_of(0) / length_;  // chunks before the window
 };
 

@@ -3,10 +3,13 @@
 
 #include <span>
 
-#include "matrix.h"
+#include "fixed_point.h"
+#include "memory.h"
 #include "norm.h"
 
 namespace LOCKSTEP_ISA {
+
+enum class CacheFormat { kFloat32, kFloat16, kInt16, kInt8 };
 
 // The greatest code of a 16-bit value. It leaves room to sum a chunk of weighted values in 32 bits.
 constexpr float kValueLimit = 4095;
@@ -18,14 +21,14 @@ constexpr float kValueLimit = 4095;
 // consecutive blocks one stream.
 class KVCache {
  public:
-  const Format format;
+  const CacheFormat format;
   const int blocks, block_size, heads, head_size;
-  const bool integers = format == Format::kInt16 || format == Format::kInt8;
+  const bool integers = format == CacheFormat::kInt16 || format == CacheFormat::kInt8;
   const size_t half_page =  // in elements
       size_t(round_up(block_size, 1 + integers)) * round_up(head_size, 1 + integers);
   const size_t page_bytes = scales_offset() + integers * 2 * block_size * sizeof(float);
 
-  KVCache(Format format, int blocks, int block_size, int heads, int head_size)
+  KVCache(CacheFormat format, int blocks, int block_size, int heads, int head_size)
       : format(format),
         blocks(blocks),
         block_size(block_size),
@@ -56,9 +59,9 @@ class KVCache {
   // Calls `body` with a value of the element type.
   template <class Body>
   void with_element(Body&& body) const {
-    if (format == Format::kInt8) return body(int8_t{});
-    if (format == Format::kInt16) return body(int16_t{});
-    format == Format::kFloat16 ? body(Half{}) : body(float{});
+    if (format == CacheFormat::kInt8) return body(int8_t{});
+    if (format == CacheFormat::kInt16) return body(int16_t{});
+    format == CacheFormat::kFloat16 ? body(Half{}) : body(float{});
   }
 
   // `key` and `value` are [heads, head_size]. Stored values are finite, because earlier tokens
@@ -73,7 +76,9 @@ class KVCache {
 
  private:
   size_t scales_offset() const {
-    return 2 * half_page * (format == Format::kInt8 ? 1 : format == Format::kFloat32 ? 4 : 2);
+    size_t bytes = 0;
+    with_element([&](auto element) { bytes = 2 * half_page * sizeof element; });
+    return bytes;
   }
 
   template <class T>
@@ -88,7 +93,7 @@ class KVCache {
 
   template <std::integral T>
   void write_head(int head, int block, int offset, const float* key, const float* value) const {
-    constexpr bool kBytes = sizeof(T) == 1;
+    constexpr bool kBytes = std::is_same_v<T, int8_t>;
     const float key_scale =
         kBytes ? scale_by_peak(key, head_size, INT8_MAX) : scale_by_length(key, head_size);
     const float value_scale = scale_by_peak(value, head_size, kBytes ? INT8_MAX : kValueLimit);

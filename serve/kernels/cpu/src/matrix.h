@@ -9,26 +9,31 @@
 
 namespace LOCKSTEP_ISA {
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt16, kInt12, kInt8, kInt4 };
+// Int16 and Int12 are the fixed-point forms of float16 and bfloat16. No weight arrives in them.
+enum class WeightFormat { kFloat32, kFloat16, kBFloat16, kInt16, kInt12, kInt8, kInt4 };
+
+inline bool has_group_scales(WeightFormat format) {
+  return format == WeightFormat::kInt8 || format == WeightFormat::kInt4;
+}
 
 // Calls `body<Run>()` with the format's type of run.
 template <class Body>
-auto with_run(Format format, Body&& body) {
-  if (format == Format::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
-  if (format == Format::kFloat16) return body.template operator()<FloatRun<Half>>();
-  if (format == Format::kInt16) return body.template operator()<Int16Run>();
-  if (format == Format::kInt12) return body.template operator()<Int12Run>();
-  if (format == Format::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
-  if (format == Format::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
+auto with_run(WeightFormat format, Body&& body) {
+  if (format == WeightFormat::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
+  if (format == WeightFormat::kFloat16) return body.template operator()<FloatRun<Half>>();
+  if (format == WeightFormat::kInt16) return body.template operator()<Int16Run>();
+  if (format == WeightFormat::kInt12) return body.template operator()<Int12Run>();
+  if (format == WeightFormat::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
+  if (format == WeightFormat::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
   return body.template operator()<FloatRun<float>>();
 }
 
 // What a matrix is packed from. If gated, it has all the gate rows and then all the up rows.
 struct Source {
-  Format format;
+  WeightFormat format;
   const void* elements;  // [rows, inputs]
   int rows, inputs;
-  const Half* scales;            // [rows, runs], for 8 or 4 bits
+  const Half* scales;            // [rows, runs], if the format has group scales
   const float* gains = nullptr;  // [rows], or null: multiplies each row
   const float* bias;             // [rows], or null
   bool gated;
@@ -38,7 +43,7 @@ struct Source {
 // so the activation needs no pass of its own.
 class Matrix {
  public:
-  const Format format;
+  const WeightFormat format;
   const bool gated;
   const int inputs, outputs;
   const int runs = ceil_div(inputs, kRun);
@@ -111,7 +116,8 @@ class Matrix {
 };
 
 // From a source of float16 or bfloat16.
-inline std::shared_ptr<Matrix> pack_fixed_point(Source source, Arena& arena, ThreadPool& pool) {
+inline std::shared_ptr<Matrix> pack_fixed_point(Source source, WeightFormat format, Arena& arena,
+                                                ThreadPool& pool) {
   const auto codes = std::make_unique_for_overwrite<int16_t[]>(size_t(source.rows) * source.inputs);
   std::vector<float> gains(source.rows);
   pool.for_rows(source.rows, source.inputs, [&](int row) {
@@ -120,9 +126,9 @@ inline std::shared_ptr<Matrix> pack_fixed_point(Source source, Arena& arena, Thr
       return fix_weights(static_cast<const T*>(source.elements) + start, source.inputs,
                          &codes[start]);
     };
-    gains[row] = source.format == Format::kFloat16 ? fix(Half{}) : fix(BFloat{});
+    gains[row] = source.format == WeightFormat::kFloat16 ? fix(Half{}) : fix(BFloat{});
   });
-  source.format = source.format == Format::kFloat16 ? Format::kInt16 : Format::kInt12;
+  source.format = format;
   source.elements = codes.get();
   source.gains = gains.data();
   return std::make_shared<Matrix>(source, arena, pool);

@@ -1,50 +1,34 @@
-// The vector type that every kernel is written over, and the few operations on it that differ
-// between instruction sets. The build compiles the whole extension once for each set, in a
-// namespace of its own, and forbids the compiler to fuse a multiply and an add by itself: results
-// must not depend on how a template happened to be inlined.
+// The vector operations that every kernel is written over. The build compiles the whole extension
+// once for each instruction set, in a namespace of its own, and forbids the compiler to fuse a
+// multiply and an add by itself: results must not depend on how a template happened to be inlined.
+//
+// Each instruction set has a header that defines:
+//   kSumRegisters     how many vectors of running sums a tile may hold, beside its operands
+//   fma, any_greater  over floats
+//   load, load_shorts which widen float16 and int8
+//   add_dot_shorts    which multiplies elements, and adds each product to the sum that lies over it
+//   add_dot_bytes     likewise, into ByteSums. Bytes are unsigned in `a` and signed in `b`. Without
+//                     VNNI their sums have 16 bits, and `a` must be below 128.
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <cstring>
 #include <type_traits>
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
+#if defined(__AVX512F__)
+#include "vector_avx512.h"
+#elif defined(__AVX2__)
+#include "vector_avx2.h"
+#else
+#include "vector_portable.h"
 #endif
 
 namespace LOCKSTEP_ISA {
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
 
 #if defined(LOCKSTEP_ZEN5)
 constexpr bool kZen5 = true;
 #else
 constexpr bool kZen5 = false;
 #endif
-
-// How many vectors of running sums a tile may hold, leaving registers for its operands.
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kSumRegisters = 24;
-#else
-constexpr int kSumRegisters = 12;
-#endif
-
-using Vec = float __attribute__((vector_size(kLanes * 4)));
-using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
-using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
-using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-
-enum class Half : uint16_t {};
-enum class BFloat : uint16_t {};
 
 template <class Int>
 constexpr Int ceil_div(Int a, std::type_identity_t<Int> b) {
@@ -73,13 +57,6 @@ template <int Count, class Body>
 }
 
 inline Vec splat(float value) { return value - Vec{}; }
-
-template <class T>
-T load_as(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
 
 inline Vec load(const float* from) { return load_as<Vec>(from); }
 
@@ -132,95 +109,6 @@ V in_order(V sum) {
 #endif
   return sum;
 }
-
-// add_dot_shorts and add_dot_bytes multiply element by element, and add each product to the sum
-// that lies over it. Bytes are unsigned in `a` and signed in `b`. Without VNNI their sums have 16
-// bits, and `a` must be below 128.
-
-#if defined(__AVX512VNNI__)
-using ByteSums = Ints;
-#else
-using ByteSums = Shorts;
-#endif
-
-#if defined(__AVX512F__)
-
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-// The unmasked conversion sets off a false warning in GCC 12's own header.
-inline Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_as<__m256i>(from)); }
-inline Shorts load_shorts(const int8_t* from) {
-  return Shorts(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
-}
-#if defined(__AVX512VNNI__)
-inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-}
-inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-}
-#else
-inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  return Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))));
-}
-inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
-  return sums + Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
-}
-#endif
-
-#elif defined(__AVX2__)
-
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
-inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
-inline Shorts load_shorts(const int8_t* from) {
-  return Shorts(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
-}
-inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  return Ints(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
-}
-inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
-  return sums + Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
-}
-
-#else
-
-inline bool any_greater(Vec a, Vec b) {
-  Ints greater = a > b;
-  return greater[0] | greater[1] | greater[2] | greater[3];
-}
-
-inline Shorts load_shorts(const int8_t* from) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
-  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
-}
-
-inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
-  const Ints even = (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
-  return Ints(Bits(sums) + Bits(even) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
-}
-
-inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
-  return sums + ((a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
-}
-
-#if defined(__aarch64__)
-inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-inline Vec load(const Half* from) {
-  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(reinterpret_cast<const uint16_t*>(from))));
-}
-#else
-inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-inline Vec load(const Half* from) {
-  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
-  Ints bits = __builtin_convertvector(load_as<Halves>(from), Ints), size = bits & 0x7fff;
-  Vec normal = Vec((size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23));
-  Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
-  return Vec(Bits(size < 0x400 ? subnormal : normal) | Bits(bits & 0x8000) << 16);
-}
-#endif
-
-#endif
 
 inline Shorts load_shorts(const int16_t* from) { return load_as<Shorts>(from); }
 

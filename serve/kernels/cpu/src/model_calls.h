@@ -1,0 +1,211 @@
+// The model's kernels as Python calls them: each checks its arrays, and launches over preallocated
+// outputs. protocol.py says what they compute.
+#pragma once
+
+#include "arguments.h"
+#include "exchange.h"
+#include "runtime.h"
+
+namespace LOCKSTEP_ISA {
+
+// NumPy has no bfloat16, so weights and their scales arrive as rows of bytes, in `format`.
+inline std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, WeightFormat format,
+                                    WeightFormat packed, std::optional<Bytes> scales,
+                                    std::optional<Floats> bias, bool gated) {
+  using enum WeightFormat;
+  const auto raw = rows_of(weight);
+  const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
+  require(raw.count && raw.width && raw.width % size == 0 && !(gated && raw.count % 2),
+          "the weight has the wrong shape");
+  require(format != kInt16 && format != kInt12, "weights do not come in fixed point");
+  require(scales.has_value() == has_group_scales(format),
+          "integer weights, and no others, need scales");
+  require(packed == format || (format == kFloat16 && packed == kInt16) ||
+              (format == kBFloat16 && packed == kInt12),
+          "only 16-bit weights go into fixed point");
+  if (format == kInt4) {
+    uint8_t biased = 0;
+    for (uint8_t code : std::span(weight.data(), weight.size())) biased |= uint8_t(code + 8);
+    require(biased < 16, "a code does not fit 4 bits");
+  }
+  const int inputs = raw.width / size, scale_bytes = ceil_div(inputs, kRun) * sizeof(Half);
+  const Source source{.format = format,
+                      .elements = raw.data,
+                      .rows = raw.count,
+                      .inputs = inputs,
+                      .scales = scales ? reinterpret_cast<const Half*>(
+                                             rows_of(*scales, raw.count, scale_bytes).data)
+                                       : nullptr,
+                      .bias = bias ? span_of(*bias, raw.count).data() : nullptr,
+                      .gated = gated};
+  if (packed != format) return pack_fixed_point(source, packed, runtime.arena, runtime.pool);
+  return std::make_shared<Matrix>(source, runtime.arena, runtime.pool);
+}
+
+inline void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
+                         std::vector<std::shared_ptr<Matrix>> down) {
+  require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
+  for (size_t e = 0; e < down.size(); e++)
+    require(gate_up[e]->inputs == down[0]->outputs && gate_up[e]->outputs == down[0]->inputs &&
+                down[e]->inputs == down[0]->inputs && down[e]->outputs == down[0]->outputs,
+            "the experts differ in shape");
+  new (self) Experts{std::move(gate_up), std::move(down)};
+}
+
+inline void make_cache(KVCache* self, CacheFormat format, int blocks, int block_size, int heads,
+                       int head_size) {
+  require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
+          "the cache has an impossible shape");
+  new (self) KVCache(format, blocks, block_size, heads, head_size);
+}
+
+inline auto cache_pages(const KVCache& cache) {
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<3>>(
+      cache.page(0, 0), {size_t(cache.heads), size_t(cache.blocks), cache.page_bytes});
+}
+
+inline void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id,
+                  float scale, Output result) {
+  require(!table.gated, "a gated matrix is no embedding");
+  const auto ids = span_of(token_ids);
+  const auto out = rows_of(result, int(ids.size()), table.inputs);
+  runtime.launch([=, &runtime, &table] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      if (int64_t row = int64_t(ids[t]) - first_id; row >= 0 && row < table.outputs)
+        table.read_row(int(row), scale, out[t]);
+      else
+        std::fill_n(out[t], out.width, 0.0f);
+    });
+  });
+}
+
+inline void linear(Runtime& runtime, Input input, const Matrix& matrix, Output result) {
+  const auto x = rows_of(input, kAny, matrix.inputs);
+  const Product product{&matrix, x, nullptr, rows_of(result, x.count, matrix.outputs)};
+  runtime.launch([=, &runtime] { runtime.multiplier.run({&product, 1}); });
+}
+
+inline void add_rms_norm(Runtime& runtime, Output stream, std::optional<Input> update, float scale,
+                         Floats norm, float epsilon, Output result) {
+  const auto residual = rows_of(stream);
+  const auto out = rows_of(result, residual.count, residual.width);
+  const auto delta = update ? rows_of(*update, out.count, out.width) : Rows<const float>{};
+  const float* weight = span_of(norm, out.width).data();
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      if (delta.data) add_scaled(residual[t], delta[t], scale, out.width);
+      rms_norm(residual[t], weight, epsilon, out.width, out[t]);
+    });
+  });
+}
+
+inline void add_gated(Runtime& runtime, Output total, Input input, Input gate_logits) {
+  const auto out = rows_of(total);
+  const auto x = rows_of(input, out.count, out.width), gate = rows_of(gate_logits, out.count, 1);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      Vec weight[] = {splat(gate[t][0])};
+      sigmoid_each(weight);
+      add_scaled(out[t], x[t], weight[0][0], out.width);
+    });
+  });
+}
+
+inline void rope_and_store(Runtime& runtime, Output projection, Input rope_table, Indices rope_rows,
+                           std::optional<Floats> query_norm, std::optional<Floats> key_norm,
+                           float epsilon, const KVCache& cache, Indices positions, Indices slots,
+                           Indices query_starts, IndexRows block_tables, Output result) {
+  const auto queries = rows_of(result);
+  const int kv_width = cache.heads * cache.head_size;
+  const auto qkv = rows_of(projection, queries.count, queries.width + 2 * kv_width);
+  const auto rope = rows_of(rope_table);
+  const auto rows = span_of(rope_rows, qkv.count);
+  const auto query_weight = query_norm ? span_of(*query_norm) : std::span<const float>{};
+  const auto key_weight = key_norm ? span_of(*key_norm) : std::span<const float>{};
+  const Batch batch = batch_of(qkv.count, positions, slots, query_starts, block_tables);
+  require(queries.width % kv_width == 0 && rope.width <= cache.head_size &&
+              (query_weight.empty() || queries.width % query_weight.size() == 0) &&
+              (key_weight.empty() || kv_width % key_weight.size() == 0),
+          "the heads do not match the cache");
+  runtime.launch([=, &runtime, &cache] {
+    check_batch(batch, cache);
+    check_indices(rows, rope.count, "a position is beyond the RoPE table");
+    runtime.pool.for_rows(qkv.count, qkv.width, [&](int t) {
+      float *query = qkv[t], *key = query + queries.width;
+      norm_heads(query, queries.width, query_weight, epsilon);
+      norm_heads(key, kv_width, key_weight, epsilon);
+      rotate_heads(query, queries.width + kv_width, cache.head_size, rope[rows[t]], rope.width / 2);
+      std::copy_n(query, queries.width, queries[t]);
+      const auto [index, offset] = std::div(batch.positions[t], cache.block_size);
+      cache.write(batch.block_tables[batch.slots[t]][index], offset, key, key + kv_width);
+    });
+  });
+}
+
+inline void attention(Runtime& runtime, Input input, const KVCache& cache, Indices positions,
+                      Indices slots, Indices query_starts, IndexRows block_tables, float scale,
+                      int window, int pinned, Output result) {
+  const auto queries = rows_of(input);
+  require(queries.width % (cache.heads * cache.head_size) == 0, "the heads do not match the cache");
+  require(window >= 0 && pinned >= 0, "the window or the pinned tokens are negative");
+  const Batch batch = batch_of(queries.count, positions, slots, query_starts, block_tables);
+  const AttentionCall call{
+      queries, &cache, batch, scale, window, pinned, rows_of(result, queries.count, queries.width)};
+  runtime.launch([=, &runtime] {
+    check_batch(call.batch, *call.cache);
+    runtime.attention.run(call);
+  });
+}
+
+inline void route_tokens(Runtime& runtime, Input router_logits, bool renormalize,
+                         Array<int32_t, 2> expert_ids, Output expert_weights) {
+  const auto logits = rows_of(router_logits);
+  const auto chosen = rows_of(expert_ids, logits.count);
+  const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
+  require(chosen.width > 0 && chosen.width <= logits.width, "top_k does not fit the experts");
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(logits.count, logits.width * chosen.width, [&](int t) {
+      route({logits[t], size_t(logits.width)}, renormalize, {chosen[t], size_t(chosen.width)},
+            weights[t]);
+    });
+  });
+}
+
+inline void mix_experts(Runtime& runtime, Input input, const Experts& experts, IndexRows expert_ids,
+                        Input expert_weights, Indices placement, Output result) {
+  const auto x = rows_of(input, kAny, experts.down[0]->outputs);
+  const auto chosen = rows_of(expert_ids, x.count);
+  const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
+  const auto out = rows_of(result, x.count, x.width);
+  const auto places = span_of(placement);
+  runtime.launch([=, &runtime, &experts] {
+    check_indices({chosen.data, chosen[chosen.count]}, int(places.size()), "no such expert");
+    for (int place : places) require(place < int(experts.down.size()), "an expert is misplaced");
+    runtime.mixer.run(experts, places, x, chosen, weights, out);
+  });
+}
+
+inline void tally(Runtime& runtime, IndexRows expert_ids, Array<int32_t, 1> totals) {
+  const std::span chosen(expert_ids.data(), expert_ids.size());
+  const auto counts = span_of(totals);
+  runtime.launch([=] {
+    check_indices(chosen, int(counts.size()), "no such expert");
+    for (int expert : chosen) counts[expert] = int32_t(uint32_t(counts[expert]) + 1);  // may wrap
+  });
+}
+
+inline void all_reduce(Runtime& runtime, Exchange& exchange, Output values) {
+  const auto x = rows_of(values);
+  runtime.launch([=, &runtime, &exchange] { exchange.all_reduce(x, runtime.pool); });
+}
+
+inline void all_gather(Runtime& runtime, Exchange& exchange, Input part, std::vector<int> widths,
+                       Output result) {
+  require(int(widths.size()) == exchange.size && std::ranges::min(widths) >= 0,
+          "each rank needs a width");
+  const auto x = rows_of(part, kAny, widths[exchange.rank]);
+  const auto out = rows_of(result, x.count, std::accumulate(widths.begin(), widths.end(), 0));
+  runtime.launch([=, &runtime, &exchange] { exchange.all_gather(x, widths, out, runtime.pool); });
+}
+
+}  // namespace LOCKSTEP_ISA

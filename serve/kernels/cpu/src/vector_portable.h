@@ -1,0 +1,50 @@
+// The operations that vector.h lists, for any processor, with NEON's help on Arm.
+#pragma once
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "vector_types.h"
+
+namespace LOCKSTEP_ISA {
+
+inline bool any_greater(Vec a, Vec b) {
+  Ints greater = a > b;
+  return greater[0] | greater[1] | greater[2] | greater[3];
+}
+
+inline Shorts load_shorts(const int8_t* from) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
+}
+
+inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
+  const Ints even = (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
+  return Ints(Bits(sums) + Bits(even) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
+}
+
+using ByteSums = Shorts;
+inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
+  return sums + ((a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+}
+
+#if defined(__aarch64__)
+constexpr int kSumRegisters = 24;
+inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+inline Vec load(const Half* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(reinterpret_cast<const uint16_t*>(from))));
+}
+#else
+constexpr int kSumRegisters = 12;
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec load(const Half* from) {
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  Ints bits = __builtin_convertvector(load_as<Halves>(from), Ints), size = bits & 0x7fff;
+  Vec normal = Vec((size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23));
+  Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-24f;
+  return Vec(Bits(size < 0x400 ? subnormal : normal) | Bits(bits & 0x8000) << 16);
+}
+#endif
+
+}  // namespace LOCKSTEP_ISA
