@@ -13,11 +13,10 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import NamedTuple
 
 import httpx
 import psutil
-from servers import running_server
+from servers import Usage, running_server, usage
 from turns import MODEL, random_prompt
 
 RUNNING, CASES = 16, 48
@@ -36,12 +35,6 @@ PATH = "/v1/completions"
 MEMORY_SLACK = 1.05
 
 Answer = tuple[str, list[float], str | None]  # text, logprobs and the finish reason
-
-
-class Usage(NamedTuple):
-    mebibytes: int
-    descriptors: int
-    processes: int
 
 
 class Users:
@@ -168,15 +161,6 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
 
 def workers(server: psutil.Process) -> list[psutil.Process]:
     return [child for child in server.children(recursive=True) if not child.children()]
-
-
-def usage(server: psutil.Process) -> Usage:
-    processes, memory, descriptors = [server, *server.children(recursive=True)], 0, 0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has just been killed
-            memory += process.memory_info().rss
-            descriptors += process.num_fds()
-    return Usage(memory >> 20, descriptors, len(processes))
 
 
 async def idle_usage(server: psutil.Process) -> Usage:
