@@ -32,9 +32,18 @@ class HttpCounts:
 
 
 @dataclass(slots=True)
-class _Timeline:
-    """Of one open sequence. Its later moments are 0 until its first update."""
+class _Samples:
+    """The sequences of one prompt."""
 
+    unfinished: int  # one that is cut short never counts as finished
+    longest: int = 0
+
+
+@dataclass(slots=True)
+class _Timeline:
+    """The moments of one open sequence. The later ones are 0 until its first update."""
+
+    samples: _Samples
     prompt_tokens: int
     submitted: float
     scheduled: float = 0.0
@@ -44,7 +53,10 @@ class _Timeline:
 
 
 class Metrics:
-    """An `Observer` of the service. All but the histograms is read only when it is scraped."""
+    """The server's metrics, and the tracker's `Observer` that fills their histograms.
+
+    All else is read only when it is scraped.
+    """
 
     def __init__(
         self,
@@ -80,10 +92,14 @@ class Metrics:
         lengths = _one_two_five(service.frontend.max_length)
         self._prompt_length = add("request_prompt_tokens", "Tokens in a prompt.", lengths)
         self._output_length = add("request_generation_tokens", "Tokens in an output.", lengths)
+        self._longest_output = add(
+            "request_max_num_generation_tokens", "Tokens in a prompt's longest output.", lengths
+        )
 
     def submitted(self, requests: Sequence[Request]) -> None:
+        samples, now = _Samples(len(requests)), time.monotonic()
         for request in requests:
-            self._open[request.id] = _Timeline(len(request.prompt), time.monotonic())
+            self._open[request.id] = _Timeline(samples, len(request.prompt), now)
 
     def advanced(self, update: Update) -> None:
         now, timeline = time.monotonic(), self._open[update.id]
@@ -113,6 +129,11 @@ class Metrics:
         self._output_length.observe(timeline.output_tokens)
         if timeline.output_tokens > 1:
             self._mean_gap.observe(decode / (timeline.output_tokens - 1))
+        samples = timeline.samples
+        samples.unfinished -= 1
+        samples.longest = max(samples.longest, timeline.output_tokens)
+        if not samples.unfinished:
+            self._longest_output.observe(samples.longest)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -12,6 +12,8 @@ _INTERVAL_SECONDS = 10
 
 
 class StatusLog:
+    """Logs the load, and the rates since its last line."""
+
     def __init__(self, service: Service, metrics: Metrics) -> None:
         self._service, self._metrics = service, metrics
         self._since = time.monotonic()

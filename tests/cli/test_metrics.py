@@ -39,6 +39,17 @@ def test_counters_and_histograms_agree_with_the_replies(server):
     assert 0 < grown["request_queue_time_seconds_sum"] < grown["time_to_first_token_seconds_sum"]
 
 
+def test_the_longest_output_of_each_prompt_is_observed_once(server):
+    before = totals(server)
+    body = {"prompt": [[5], [6]], "n": 3, "seed": 1, "max_tokens": 40, "logprobs": 0}
+    choices = server.post(json=body | {"stop_token_ids": list(range(100, 150))}).json()["choices"]
+    lengths = [len(choice["logprobs"]["tokens"]) for choice in choices]
+    assert len(set(lengths[:3])) > 1
+    grown = totals(server) - before
+    assert grown["request_max_num_generation_tokens_count"] == 2
+    assert grown["request_max_num_generation_tokens_sum"] == max(lengths[:3]) + max(lengths[3:])
+
+
 def test_an_aborted_request_is_counted_but_not_timed(server):
     before = totals(server)
     with server.stream(ENDLESS) as response:
