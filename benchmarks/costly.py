@@ -78,6 +78,7 @@ COSTLY: dict[str, Callable[[float], list[bytes]]] = {
     "huge-prompt": lambda scale: encoded(prompt="word " * scaled(1_600_000, scale)),
     "nested": nested,
 }
+REFUSED = {"huge-prompt", "nested"}  # at any size; the others are within the limits at a size of 1
 
 
 async def post(port: int, body: bytes, path: str = "/v1/completions") -> int:

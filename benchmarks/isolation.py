@@ -21,7 +21,7 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 
 import psutil
-from costly import COSTLY, encoded, post, scaled, silent_connections, tokens
+from costly import COSTLY, REFUSED, encoded, post, scaled, silent_connections, tokens
 from servers import Server, running_server, usage
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,9 +29,8 @@ MAX_PROBE_MS, MAX_GAP_RATIO, MAX_GROWTH_MIB = 100, 10, 1024
 SLOTS = 16
 FLAGS = f"--max-num-seqs {SLOTS} --kv-cache-memory-bytes {2**29}"  # its use counts as growth
 CASES = ["silent", *COSTLY, "priority"]
-# A size of 1 is within the limits, unless it is named here. A larger one may be refused.
-REFUSED = {"huge-prompt", "nested"}
 TIMEOUT = 180
+HEADING = "case              size  status   seconds  chat s  peak MiB  livez ms  gap ms   worst"
 
 
 class Load(NamedTuple):
@@ -90,7 +89,7 @@ def run_sender(pid: int, port: int, case: str, scale: float) -> Load:
 
 
 def stream_times(port: int) -> Iterator[float]:
-    """When each token of a stream arrives. The bias keeps it to a word, which is never held back."""
+    """When each token of a stream arrives. The bias picks one whose text is never held back."""
     [body] = encoded(prompt=tokens(2), max_tokens=8000, logit_bias={1000: 100}, stream=True)
     while True:  # a case may outlast one stream
         with closing(HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)) as connection:
@@ -154,7 +153,7 @@ def measure(server: Server, sender: Executor, case: str, scale: float, idle: int
     statuses = " ".join(map(str, sorted(load.statuses))) or "-"
     print(
         f"{case:16}{scale:5g}x  {statuses:8}{load.seconds:8.2f}{load.chat_seconds:8.2f}"
-        f"{load.peak_mebibytes:10,}{probe_ms:11.0f}{1e3 * usual:10.1f}{worst / usual:10.1f}x"
+        f"{load.peak_mebibytes:10,}{probe_ms:10.0f}{1e3 * usual:8.1f}{worst / usual:7.1f}x"
         + (f"  MISSED: {', '.join(missed)}" if missed else ""),
         flush=True,
     )
@@ -176,9 +175,7 @@ def main() -> None:
         sender.submit(run_sender, server.process.pid, server.port, "nested", 1).result()  # warm up
         idle = usage(server.process).mebibytes
         print(f"The server's log is {server.log}. Idle, it has {idle:,} MiB.")
-        print(
-            "case              size  status   seconds  chat s  peak MiB  /livez ms  usual ms  worst gap"
-        )
+        print(HEADING)
         for case, scale in itertools.product(arguments.cases, arguments.scales):
             try:
                 misses += bool(measure(server, sender, case, scale, idle))

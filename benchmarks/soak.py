@@ -1,12 +1,14 @@
-"""A server at twice its capacity, with hang-ups, slow readers, bad requests and killed workers.
+"""A server at twice its capacity, with hang-ups, slow readers, bad and costly requests, silent
+connections and killed workers.
 
-It fails if an accepted request is lost or differs from its solo answer, on any 5xx, or if memory,
-descriptors or processes grow. Other flags go to `lockstep serve`.
+It fails if an accepted request is lost or differs from its solo answer, on any 5xx, if a silent
+connection stays open, or if memory, descriptors or processes grow. Other flags go to the server.
 """
 
 import argparse
 import asyncio
 import gc
+import itertools
 import json
 import random
 import sys
@@ -16,6 +18,7 @@ from contextlib import suppress
 
 import httpx
 import psutil
+from costly import COSTLY, REFUSED, post, silent_connections
 from servers import Usage, running_server, usage
 from turns import MODEL, random_prompt
 
@@ -24,6 +27,7 @@ RUNNING, CASES = 16, 48
 FLAGS = f"--max-num-seqs {RUNNING} --max-num-queued-reqs {3 * RUNNING} --max-model-len 512"
 FLAGS += f" --kv-cache-memory-bytes {2**25}"
 USERS = {"whole": 30, "streamed": 40, "slow reader": 10, "hang-up": 10, "bad request": 10}
+USERS["urgent"] = 5
 BAD_BODIES = (
     b'{"prompt": ',
     b'{"prompt": []}',
@@ -31,15 +35,22 @@ BAD_BODIES = (
     b'{"prompt": "Hi", "temperature": -1}',
     b'{"prompt": "Hi", "max_tokens": 1000000}',
 )
+# The costly requests come at a size that this small server can take, and at one that it may refuse.
+FITTING_SCALE = 0.01
+SILENT, SILENT_SECONDS = 300, 60  # the server closes them after 30
 PATH = "/v1/completions"
 MEMORY_SLACK = 1.05
+RANK = "serve.cluster.rank"  # the module that a worker runs
 
 Answer = tuple[str, list[float], str | None]  # text, logprobs and the finish reason
 
 
 class Users:
+    """Everyone who calls the server, with a count of how they fared."""
+
     def __init__(self, client: httpx.AsyncClient) -> None:
         self.client, self.random = client, random.Random(0)
+        self.port = client.base_url.port
         self.cases = [self._new_case(seed) for seed in range(CASES)]
         self.solo: list[Answer] = []
         self.outcomes: Counter[str] = Counter()
@@ -48,6 +59,8 @@ class Users:
     async def calibrate(self) -> float:
         """Learn each case's solo answer, and return the requests a second of a full server."""
         self.solo = [await self.ask(case, "whole") for case in self.cases]
+        for kind in COSTLY:  # so that what they start is running before the idle server is measured
+            await self._send_costly(kind, FITTING_SCALE)
         waiting = iter(self.cases)
 
         async def one_after_another() -> None:
@@ -63,10 +76,42 @@ class Users:
         rate /= 1 - USERS["bad request"] / sum(USERS.values())
         due, end = time.monotonic(), time.monotonic() + seconds
         async with asyncio.TaskGroup() as visits:
+            visits.create_task(self._send_costly_until(end))
+            visits.create_task(self._stay_silent_until(end))
             while (due := due + self.random.expovariate(rate)) < end and time.monotonic() < end:
                 await asyncio.sleep(due - time.monotonic())
                 [kind] = self.random.choices(list(USERS), list(USERS.values()))
                 visits.create_task(self._visit(kind, self.random.randrange(CASES)))
+
+    async def _send_costly_until(self, end: float) -> None:
+        for kind, scale in itertools.cycle(itertools.product(COSTLY, (FITTING_SCALE, 1))):
+            if time.monotonic() >= end:
+                return
+            await self._send_costly(kind, scale)
+            await asyncio.sleep(0.5)
+
+    async def _send_costly(self, kind: str, scale: float) -> None:
+        expected = {400} if kind in REFUSED else {200} if scale == FITTING_SCALE else {200, 400}
+
+        async def send(body: bytes) -> None:
+            for _ in range(20 if scale == FITTING_SCALE else 1):  # the queue is mostly full
+                if (status := await post(self.port, body)) != 429:
+                    break
+                await asyncio.sleep(0.1)
+            if status == 429 or status in expected:
+                self.outcomes[f"costly, HTTP {status}"] += 1
+            else:
+                self.faults[f"{kind} at {scale:g}x: HTTP {status}"] += 1
+
+        await asyncio.gather(*map(send, COSTLY[kind](scale)))
+
+    async def _stay_silent_until(self, end: float) -> None:
+        while time.monotonic() < end:
+            async with silent_connections(self.port, SILENT) as readers:
+                reads = [asyncio.create_task(reader.read()) for reader in readers]
+                closed, still_open = await asyncio.wait(reads, timeout=SILENT_SECONDS)
+            self.outcomes["silent, closed"] += len(closed)
+            self.faults += {"a silent connection stayed open": len(still_open)}
 
     async def _visit(self, kind: str, case: int) -> None:
         try:
@@ -92,6 +137,7 @@ class Users:
 
     async def ask(self, case: dict, kind: str) -> Answer:
         body, choices = case | {"stream": kind != "whole"}, []
+        body |= {"priority": -100} if kind == "urgent" else {}
         async with self.client.stream("POST", PATH, json=body) as response:
             response.raise_for_status()
             if kind == "whole":
@@ -133,8 +179,8 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
         start, samples, kills = time.monotonic(), [], 0
         while (elapsed := time.monotonic() - start) < seconds:
             samples.append(usage(server))
-            if (kills + 1) * kill_every <= elapsed and (leaves := workers(server)):
-                random.choice(leaves).kill()
+            if (kills + 1) * kill_every <= elapsed and (ranks := workers(server)):
+                random.choice(ranks).kill()
                 kills += 1
                 print(f"{elapsed:5.0f} s: killed a worker. {samples[-1]}", flush=True)
             await asyncio.sleep(0.5)
@@ -150,6 +196,8 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
     checks = {
         "the last answer was wrong": last == users.solo[0],
         "no request was completed": users.outcomes["equal to solo"] > 0,
+        "no costly request was served": users.outcomes["costly, HTTP 200"]
+        > len(COSTLY) - len(REFUSED),
         "the server was never full": users.outcomes["HTTP 429"] > 0,
         "memory grew": late <= MEMORY_SLACK * early,
         "descriptors grew": after.descriptors <= before.descriptors,
@@ -160,7 +208,10 @@ async def soak(server: psutil.Process, url: str, seconds: float, kill_every: flo
 
 
 def workers(server: psutil.Process) -> list[psutil.Process]:
-    return [child for child in server.children(recursive=True) if not child.children()]
+    children = server.children(recursive=True)
+    with suppress(psutil.NoSuchProcess):  # one has just ended, so the caller tries again
+        return [child for child in children if RANK in child.cmdline()]
+    return []
 
 
 async def idle_usage(server: psutil.Process) -> Usage:
