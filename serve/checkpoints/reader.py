@@ -1,5 +1,7 @@
 """Reads tensors from safetensors or PyTorch files."""
 
+import errno
+import os
 import pickle
 import zipfile
 from collections import Counter
@@ -11,7 +13,10 @@ from torch import Tensor
 
 from serve.checkpoints.source import FLOAT_TYPES
 from serve.checkpoints.weight_files import WeightFile, WeightFiles
-from serve.errors import StartupError
+from serve.errors import StartupError, explained
+
+# Faults of the machine, and not of the file. PyTorch passes them on only as text.
+_SYSTEM_FAULTS = [os.strerror(n) for n in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)]
 
 
 class Checkpoint:
@@ -109,6 +114,8 @@ def _mappable(file: WeightFile) -> bool:
 
 
 def _open(file: WeightFile) -> tuple[list[str], Callable[[str], Tensor]]:
+    with explained(f"Cannot read {file}"):  # safetensors calls any file that it cannot open missing
+        os.close(os.open(file, os.O_RDONLY))
     try:
         if file.name.endswith(".safetensors"):
             handle = safe_open(file.path, framework="pt")
@@ -118,6 +125,8 @@ def _open(file: WeightFile) -> tuple[list[str], Callable[[str], Tensor]]:
         tensors = None
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
         reason = str(error).partition("\n")[0]
+        if any(fault in reason for fault in _SYSTEM_FAULTS):
+            raise StartupError(f"Cannot read {file}: {reason}.") from None
         raise StartupError(
             f"{file} is truncated or damaged ({reason}). Delete it and download it again."
         ) from None

@@ -36,11 +36,6 @@ class InlineEngine:
         return None if self._core else self._ending
 
     @property
-    def failure(self) -> str | None:
-        """Why it can serve no more."""
-        return None if self._core else "The engine is closed."
-
-    @property
     def engine(self) -> Engine:
         return self._open_core().engine
 
