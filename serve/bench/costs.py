@@ -11,19 +11,23 @@ from serve.kernels.quantization import Quantized
 
 
 class Cost(NamedTuple):
+    """The least work of one kernel call."""
+
     label: str
     flops: int  # in matrix products and attention; the rest is too little to count
     bytes: int  # each weight, key, value and activation once
 
 
 @dataclass(frozen=True, slots=True)
-class Matrix:
+class WeightSize:
+    """The shape of a matrix, and the memory that it takes once it is packed."""
+
     outputs: int
     inputs: int
     bytes: int
 
     @classmethod
-    def of(cls, weight: Weight, kernels: Kernels) -> "Matrix":
+    def of(cls, weight: Weight, kernels: Kernels) -> "WeightSize":
         if isinstance(weight, Quantized):
             outputs, inputs = weight.codes.shape
             return cls(outputs, inputs, outputs * inputs * weight.bits // 8 + weight.scales.nbytes)
@@ -32,11 +36,11 @@ class Matrix:
 
 
 def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
-    """Of packed arguments it takes descriptions: a `Matrix`, an expert's two, a `CacheShape`."""
+    """Packed arguments come described: as a `WeightSize`, an expert's two, or a `CacheShape`."""
     moved = sum(x.nbytes for x in (*arguments.values(), result) if isinstance(x, Tensor))
     call: list[Any] = [kernel, *arguments.values()]
     match call:
-        case "linear" | "logits", x, Matrix() as weight, *_:
+        case "linear" | "logits", x, WeightSize() as weight, *_:
             label = f"{kernel} {weight.inputs} > {weight.outputs}"
             return Cost(label, 2 * len(x) * weight.outputs * weight.inputs, moved + weight.bytes)
         case "experts", _, matrices, routing, *_:

@@ -29,7 +29,9 @@ _WARM_UP_STEPS = 3
 
 
 @dataclass(slots=True)
-class Row:
+class KernelTotals:
+    """The calls of one kernel at one shape, added up."""
+
     calls: float = 0
     seconds: float = 0
     flops: float = 0
@@ -38,15 +40,17 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Every figure is a mean over the iterations."""
+    """The time of one prefill or decode step, by kernel. Figures are means over the iterations."""
 
     title: str
-    kernels: dict[str, Row]
+    kernels: dict[str, KernelTotals]
     seconds: float  # of the whole, run as it is served
     seconds_between_kernels: float  # the part of that in which no kernel ran
 
 
 class Profiler:
+    """Runs prefills and decode steps of given sizes on an engine whose kernels are timed."""
+
     def __init__(self, config: Config, temperature: float) -> None:
         if config.ranks_per_replica * config.data_parallel_size > 1:
             raise StartupError("A profile is of one device. Leave out the parallel sizes.")
@@ -110,7 +114,7 @@ class Profiler:
         kernels.calls, kernels.itemize = [], True
         for _ in range(iters):
             work()
-        rows: dict[str, Row] = defaultdict(Row)
+        rows: dict[str, KernelTotals] = defaultdict(KernelTotals)
         for seconds, cost in kernels.calls:
             assert cost is not None
             row = rows[cost.label]
@@ -151,7 +155,7 @@ def format_profile(profile: Profile, ceilings: Ceilings) -> str:
     rows = profile.kernels.values()
     in_kernels = sum(row.seconds for row in rows)
 
-    def line(name: str, row: Row, whole: float) -> list[str]:
+    def line(name: str, row: KernelTotals, whole: float) -> list[str]:
         cells = [name, f"{row.calls:.0f}" if row.calls else ""]
         cells += [f"{row.seconds * 1e3:,.3f}", f"{row.seconds / whole:.1%}"]
         if not row.bytes:
@@ -161,11 +165,15 @@ def format_profile(profile: Profile, ceilings: Ceilings) -> str:
         reached = ceilings.least_seconds(row.flops, row.bytes) / row.seconds
         return [*cells, *(f"{x:,.1f}" for x in (*amounts, *rates)), f"{reached:.0%}"]
 
-    served = Row(0, profile.seconds, sum(r.flops for r in rows), sum(r.bytes for r in rows))
+    served = KernelTotals(
+        0, profile.seconds, sum(r.flops for r in rows), sum(r.bytes for r in rows)
+    )
     table = [
         ["kernel", "calls", "ms", "share", "MFLOP", "MB", "GFLOP/s", "GB/s", "of ceiling"],
         *(line(name, row, in_kernels) for name, row in profile.kernels.items()),
         line("whole, as served", served, profile.seconds),
-        line("  between kernels", Row(0, profile.seconds_between_kernels), profile.seconds),
+        line(
+            "  between kernels", KernelTotals(0, profile.seconds_between_kernels), profile.seconds
+        ),
     ]
     return f"{profile.title}\n{format_table(table)}"

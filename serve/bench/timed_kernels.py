@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from serve.bench.costs import Cost, Matrix, cost_of
+from serve.bench.costs import Cost, WeightSize, cost_of
 from serve.kernels.protocol import CacheShape, Experts, Kernels, LayerCache, Linear, Weight
 
 _LAUNCH_CYCLES = 500_000  # of a GPU's clock: longer than Python takes to launch a kernel
@@ -21,8 +21,11 @@ class Call(NamedTuple):
 
 
 class TimedKernels:
-    """Steps run as they are served, where a captured pass is a single call, unless `itemize` is
-    set. Then each kernel is called from Python and costed, which slows all but the kernels."""
+    """Wraps a back end, and lists the calls that it gets with their times.
+
+    Steps run as they are served, where a captured pass is a single call, unless `itemize` is set.
+    Then each kernel is called from Python and costed, which slows all but the kernels.
+    """
 
     def __init__(self, inner: Kernels) -> None:
         self.itemize = False
@@ -37,14 +40,14 @@ class TimedKernels:
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
         packed = self._inner.pack_linear(weight, bias, gated)
-        return self._describe(packed, Matrix.of(weight, self._inner))
+        return self._describe(packed, WeightSize.of(weight, self._inner))
 
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
-        matrices: dict[str, Matrix] = {}
+        matrices: dict[str, WeightSize] = {}
 
         def noting(role: str, weights: Iterable[Weight]) -> Iterator[Weight]:
             for weight in weights:  # lazily, since they need not all fit in memory
-                matrices[role] = Matrix.of(weight, self._inner)
+                matrices[role] = WeightSize.of(weight, self._inner)
                 yield weight
 
         packed = self._inner.pack_experts(noting("gate_up", gate_ups), noting("down", downs))
