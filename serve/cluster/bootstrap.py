@@ -26,8 +26,10 @@ from serve.workers.worker import Worker
 def run_rank(start: Start, link: SupervisorLink, shared_memory: int) -> NoReturn:
     config, host = start.config, link.channel.host
     kernels = _claim_device(config, start.placement)
+    # At a restart, other replicas already hold their part of the machine's memory.
+    local_ranks = 1 if start.footprint else start.placement.local_world_size
     if config.ranks_per_replica == 1:
-        _lead(start, link, Worker(config, kernels, Mesh(), start.placement.local_world_size))
+        _lead(start, link, Worker(config, kernels, Mesh(), local_ranks))
 
     if start.rank == 0:
         listener, store = Listener(host), open_store(host)
@@ -38,7 +40,7 @@ def run_rank(start: Start, link: SupervisorLink, shared_memory: int) -> NoReturn
         others = [Channel(connect(rendezvous.address, start.rank))]
         store = open_store(rendezvous.address.host, rendezvous.store_port)
     mesh = join_mesh(config, kernels, start.rank, host, store, shared_memory)
-    worker = Worker(config, kernels, mesh, start.placement.local_world_size)
+    worker = Worker(config, kernels, mesh, local_ranks)
     if start.rank == 0:
         _lead(start, link, WorkerGroup(config, worker, others))
     follow(worker, others[0])

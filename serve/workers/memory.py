@@ -10,9 +10,14 @@ _HOST_KV_SHARE = 0.5  # of the memory that is free once the weights are loaded
 
 
 class Memory:
-    def __init__(self, config: Config, device: torch.device, neighbours: int) -> None:
-        self._config, self._device, self._neighbours = config, device, neighbours
+    """The memory of one rank's device: a GPU's own, or the host's, which `local_ranks` share."""
+
+    def __init__(self, config: Config, device: torch.device, local_ranks: int) -> None:
+        self._config, self._device = config, device
         self._on_gpu = device.type == "cuda"
+        self._sharers = 1 if self._on_gpu else local_ranks
+        # Read now, or weights that a quicker rank has loaded since would be counted twice.
+        self._free_for_all = self._free()
 
     @property
     def exhausted(self) -> str:
@@ -21,13 +26,17 @@ class Memory:
         return "The system ran out of memory while the model was loading."
 
     def check_weights(self, count: float, bits: float) -> None:
-        needed, free = int(count * bits / 8), self._free()
+        """Refuse `count` weights of this size, unless every rank here has room for as many."""
+        whose, needed, free = "The weights", int(count * bits / 8), self._free()
+        if self._sharers > 1 and needed * self._sharers > self._free_for_all:
+            whose = f"The weights of the {self._sharers} ranks on this machine"
+            needed, free = needed * self._sharers, self._free_for_all
         if needed > free:
             advice = "Choose a smaller model"
             if bits > 8.5:
                 advice = "Set dtype to bfloat16" if bits > 16 else "Set quantization to int8"
             raise StartupError(
-                f"The weights need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
+                f"{whose} need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
             )
 
     def count_blocks(self, block_bytes: int, most_needed: int) -> int:
@@ -37,7 +46,7 @@ class Memory:
             total = torch.cuda.mem_get_info(self._device)[1]
             room = max(0, free - int(total * (1 - self._config.gpu_memory_utilization)))
         else:
-            room = int(free * _HOST_KV_SHARE / self._neighbours)
+            room = int(free * _HOST_KV_SHARE / self._sharers)
         budget = self._config.kv_cache_memory_bytes or min(room, most_needed * block_bytes)
         if budget > free:
             raise StartupError(

@@ -35,12 +35,12 @@ class Worker:
     stages = 1
     capacity: Capacity
 
-    def __init__(self, config: Config, kernels: Kernels, mesh: Mesh, neighbours: int = 1) -> None:
-        """`neighbours` counts the ranks on this machine, itself included."""
+    def __init__(self, config: Config, kernels: Kernels, mesh: Mesh, local_ranks: int = 1) -> None:
+        """`local_ranks` counts those that are starting on this machine, itself included."""
         self.on_gpu = kernels.device.type == "cuda"
         self.depth = 2 if self.on_gpu else 1
         self._config, self._kernels, self._mesh = config, kernels, mesh
-        self._memory = Memory(config, kernels.device, neighbours)
+        self._memory = Memory(config, kernels.device, local_ranks)
         self._model: LoadedModel | None = None
         self._runner: Runner | None = None
         self._footprint = Footprint()
