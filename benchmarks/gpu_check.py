@@ -116,7 +116,7 @@ def run_model(name: str, ceilings: Ceilings) -> Iterator[Row]:
 
 def _tokens_per_second(llm: LLM, workload: Workload, vocab_size: int) -> float:
     """Output tokens, over the time that includes the prompts."""
-    turns = [turn for [turn] in workload.conversations(vocab_size)]
+    turns = [turn for [turn] in workload.sessions(vocab_size)]
     prompts = [{"prompt_token_ids": turn.tokens} for turn in turns]
     params = [
         SamplingParams(temperature=0.6, max_tokens=turn.output_len, ignore_eos=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-import httpx
+import httpx2
 
 
 @dataclass(slots=True)
 class Exchange:
-    """Times are in seconds, on the clock of `time.perf_counter`."""
+    """A request and its reply. Times are in seconds, on the clock of `time.perf_counter`."""
 
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each event with text in it
@@ -36,7 +36,7 @@ class _ReplyError(Exception):
     """The server answered, but not with a whole completion."""
 
 
-async def send(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Exchange:
+async def send(client: httpx2.AsyncClient, url: str, body: dict[str, Any]) -> Exchange:
     """A failure is a result too, and is returned in `error`."""
     exchange = Exchange(time.perf_counter())
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -48,21 +48,20 @@ async def send(client: httpx.AsyncClient, url: str, body: dict[str, Any]) -> Exc
             await _read_events(response, exchange)
     except _ReplyError as error:
         exchange.error = str(error)
-    except httpx.HTTPError as error:
+    except httpx2.HTTPError as error:
         exchange.error = f"{type(error).__name__}: {error}"
     except (ValueError, TypeError, AttributeError) as error:
         exchange.error = f"An event is not in OpenAI's format: {error}"
     return exchange
 
 
-async def _read_events(response: httpx.Response, exchange: Exchange) -> None:
+async def _read_events(response: httpx2.Response, exchange: Exchange) -> None:
     usage: dict[str, Any] = {}
     finished = None
-    async for line in response.aiter_lines():
-        now, (name, _, data) = time.perf_counter(), line.partition(":")
-        if name != "data" or data.strip() == "[DONE]":
+    async for sent in httpx2.EventSource(response):
+        if sent.data in ("", "[DONE]"):
             continue
-        event = json.loads(data)
+        now, event = time.perf_counter(), json.loads(sent.data)
         if event.get("error"):
             raise _ReplyError(f"In the stream: {event['error']}")
         usage = event.get("usage") or usage

@@ -15,8 +15,8 @@ from serve.sampling_params import SamplingParams
 
 def measure_throughput(config: Config, workload: Workload, temperature: float) -> Summary:
     model = describe_model(config)
-    conversations = workload.conversations(model.spec.vocab_size)
-    longest = max(sum(len(tokens) + n for tokens, n in turns) for turns in conversations)
+    sessions = workload.sessions(model.spec.vocab_size)
+    longest = max(sum(len(tokens) + n for tokens, n in turns) for turns in sessions)
     if longest > model.max_length:
         raise StartupError(
             f"The work needs {longest:,} tokens of context but the model holds "
@@ -24,11 +24,11 @@ def measure_throughput(config: Config, workload: Workload, temperature: float) -
         )
     options = {option.name: getattr(config, option.name) for option in fields(config)}
     results: list[RequestOutput] = []
-    histories: list[list[int]] = [[] for _ in conversations]
+    histories: list[list[int]] = [[] for _ in sessions]
     with LLM(**options) as llm:
         llm.generate({"prompt_token_ids": [0]}, SamplingParams(max_tokens=4), use_tqdm=False)
         start = time.perf_counter()
-        for turns in zip(*conversations, strict=True):
+        for turns in zip(*sessions, strict=True):
             prompts = [
                 {"prompt_token_ids": history + turn.tokens}
                 for history, turn in zip(histories, turns, strict=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import httpx
+import httpx2
 from tqdm import tqdm
 
 from serve.bench.client import Exchange, send
-from serve.bench.workload import Conversation, Turn, Workload
+from serve.bench.workload import Session, UserMessage, Workload
 from serve.errors import StartupError
 
 # Every server takes text, and each of these is one token in the usual vocabularies.
@@ -26,6 +26,8 @@ _WORDS = (
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The server under load, and what every request to it has in common."""
+
     base_url: str
     endpoint: str
     model: str | None  # None takes the first that the server lists
@@ -41,29 +43,29 @@ async def apply_load(
 ) -> tuple[list[Exchange], float]:
     """Every request that was sent, and the seconds that they took together."""
     key = os.environ.get("OPENAI_API_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):  # httpx's own error would print it
+    if not (key.isascii() and key.isprintable()):  # httpx2's own error would print it
         raise StartupError("OPENAI_API_KEY has a character that a header cannot hold.")
-    # A client for each user: httpx searches its whole pool for each request, which would show.
+    # A client for each user: httpx2 searches its whole pool for each request, which would show.
     connect = partial(
-        httpx.AsyncClient,
+        httpx2.AsyncClient,
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=target.timeout,
-        verify=httpx.create_ssl_context(),
+        verify=httpx2.create_ssl_context(),
     )
     target = await _warm_up(target, connect)
-    conversations = workload.conversations(len(_WORDS))
-    seats = asyncio.Semaphore(concurrency or len(conversations))
+    sessions = workload.sessions(len(_WORDS))
+    slots = asyncio.Semaphore(concurrency or len(sessions))
     exchanges: list[Exchange] = []
 
-    async def user(turns: Conversation) -> None:
-        async with seats, connect() as client:
+    async def user(turns: Session) -> None:
+        async with slots, connect() as client:
             exchanges.extend(await _converse(target, client, turns))
         bar.update()
 
-    with tqdm(total=len(conversations), unit="prompt", disable=None) as bar:
+    with tqdm(total=len(sessions), unit="prompt", disable=None) as bar:
         start = time.perf_counter()
         async with asyncio.TaskGroup() as users:
-            for turns, due in zip(conversations, arrival_times(rate, workload.seed), strict=False):
+            for turns, due in zip(sessions, arrival_times(rate, workload.seed), strict=False):
                 await asyncio.sleep(start + due - time.perf_counter())
                 users.create_task(user(turns))
         return exchanges, time.perf_counter() - start
@@ -77,9 +79,7 @@ def arrival_times(rate: float, seed: int | None) -> Iterator[float]:
         now += gaps.expovariate(rate)
 
 
-async def _converse(
-    target: Target, client: httpx.AsyncClient, turns: Conversation
-) -> list[Exchange]:
+async def _converse(target: Target, client: httpx2.AsyncClient, turns: Session) -> list[Exchange]:
     """Each turn carries the server's own earlier replies, so a failure ends the conversation."""
     messages, exchanges = [], []
     for tokens, output_len in turns:
@@ -96,25 +96,25 @@ async def _converse(
     return exchanges
 
 
-async def _warm_up(target: Target, connect: Callable[[], httpx.AsyncClient]) -> Target:
+async def _warm_up(target: Target, connect: Callable[[], httpx2.AsyncClient]) -> Target:
     """Learn the model's name and send one small request, so that a mistake shows at once."""
     async with connect() as client:
         if target.model is None:
             target = replace(target, model=await _first_model(client, target.url("/v1/models")))
-        [trial] = await _converse(target, client, [Turn([0], 2)])
+        [trial] = await _converse(target, client, [UserMessage([0], 2)])
     if trial.error:
         url = target.url(target.endpoint)
         raise StartupError(f"A trial request to {url} failed: {trial.error[:500]!r}")
     return target
 
 
-async def _first_model(client: httpx.AsyncClient, url: str) -> str:
+async def _first_model(client: httpx2.AsyncClient, url: str) -> str:
     try:
         response = await client.get(url)
         return response.raise_for_status().json()["data"][0]["id"]
-    except httpx.HTTPStatusError:
+    except httpx2.HTTPStatusError:
         problem = f"HTTP {response.status_code}. Check --base-url and OPENAI_API_KEY"
-    except httpx.HTTPError as error:
+    except httpx2.HTTPError as error:
         problem = f"{str(error) or type(error).__name__}. Is the server running?"
     except (ValueError, LookupError, TypeError):
         problem = "the reply names none. Give one with --model"

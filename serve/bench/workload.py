@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Turn(NamedTuple):
+class UserMessage(NamedTuple):
+    """One request of a session, and how long its reply is to be."""
+
     tokens: list[int]  # what follows the earlier turns and their replies
     output_len: int
 
 
-Conversation = list[Turn]
+Session = list[UserMessage]  # what one user sends, in order
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    num_prompts: int  # conversations
+    """The shape of a benchmark's load, from which its sessions are drawn."""
+
+    num_prompts: int  # sessions
     input_len: int
     output_len: int
     range_ratio: float = 0.0  # lengths vary evenly by up to this share, either way
@@ -24,7 +28,7 @@ class Workload:
     num_turns: int = 1
     seed: int | None = None
 
-    def conversations(self, vocab_size: int) -> list[Conversation]:
+    def sessions(self, vocab_size: int) -> list[Session]:
         """With no seed the lengths repeat but the tokens do not, so no earlier run is cached."""
         lengths, ids = random.Random(f"lengths {self.seed}"), random.Random(self.seed)
 
@@ -35,8 +39,8 @@ class Workload:
         def tokens(count: int) -> list[int]:
             return ids.choices(range(vocab_size), k=count)
 
-        def turn(prefix: list[int]) -> Turn:
-            return Turn(prefix + tokens(about(self.input_len)), about(self.output_len))
+        def turn(prefix: list[int]) -> UserMessage:
+            return UserMessage(prefix + tokens(about(self.input_len)), about(self.output_len))
 
         prefixes = [tokens(self.prefix_len) for _ in range(self.num_prefixes)]
         return [

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from serve.cli.chat_client import ChatClient  # the other commands need not wait for httpx
+    from serve.cli.chat_client import ChatClient  # the other commands need not wait for httpx2
 
     keys = api_keys(None if arguments.api_key is None else [arguments.api_key])
     system = arguments.system_prompt

@@ -49,15 +49,17 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "refuse":
             self._start(429, "busy \x1b[31m")
         else:
-            self._start(200, "".join(f"data: {event}\n\n" for event in _events(body, fault)))
+            events = "".join(f": ping\r\ndata: {event}\r\n\r\n" for event in _events(body, fault))
+            self._start(200, events, "text/event-stream")
 
     def _admit(self, *paths):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self._start(401, "no key")
         return self.path in paths or self._start(404, "no such path")
 
-    def _start(self, status, text):
+    def _start(self, status, text, kind="application/json"):
         self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.end_headers()
         self.wfile.write(text.encode())
 
