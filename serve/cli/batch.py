@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from serve.api.batch.entries import Entry, read_entries
-from serve.api.batch.ledger import Ledger
-from serve.api.batch.progress import Progress
-from serve.api.batch.results import Results
+from serve.api.batch.progress import ProgressBar
+from serve.api.batch.results import OutputFile
+from serve.api.batch.worklist import Worklist
 from serve.cli.engine_flags import (
     add_engine_flags,
     add_model_names_flag,
@@ -56,13 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
     with suppress(OSError):  # reported when they are opened
         if source.samefile(target):
             raise StartupError(f"The output would overwrite the input, {source}. Choose another.")
-    with closing(Ledger(read_entries(source, _defaults(arguments), arguments.chat))) as ledger:
-        _check_model(ledger, names)
-        with closing(Results(target, config.model)) as results:
-            results.resume(ledger)
-            if ledger.answered == ledger.total:
-                logger.info("Nothing to do: %s has all %s results.", target, f"{ledger.total:,}")
-            elif not _answer(config, names, ledger, results) + ledger.answered:
+    with closing(Worklist(read_entries(source, _defaults(arguments), arguments.chat))) as worklist:
+        _check_model(worklist, names)
+        with closing(OutputFile(target, config.model)) as results:
+            results.resume(worklist)
+            if worklist.answered == worklist.total:
+                logger.info("Nothing to do: %s has all %s results.", target, f"{worklist.total:,}")
+            elif not _answer(config, names, worklist, results) + worklist.answered:
                 raise RequestError(f"No request succeeded. {target} has the reason for each.")
 
 
@@ -73,10 +73,10 @@ def _defaults(arguments: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _check_model(ledger: Ledger, names: Sequence[str]) -> None:
+def _check_model(worklist: Worklist, names: Sequence[str]) -> None:
     """A file that was written for another model would give nothing but error rows."""
     other = None
-    for entry in ledger.unanswered():
+    for entry in worklist.unanswered():
         if not entry.problem:
             other = entry.body.get("model")
             if not other or other in names:
@@ -88,7 +88,7 @@ def _check_model(ledger: Ledger, names: Sequence[str]) -> None:
         )
 
 
-def _answer(config: Config, names: Sequence[str], ledger: Ledger, results: Results) -> int:
+def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: OutputFile) -> int:
     """Returns how many requests succeeded."""
     with closing(Service(config, streaming=False)) as service:
         from serve.api.batch.runner import run_batch
@@ -101,9 +101,9 @@ def _answer(config: Config, names: Sequence[str], ledger: Ledger, results: Resul
         # A full batch running, and another waiting to take its places.
         at_once = 2 * config.max_num_seqs * config.data_parallel_size
         completions = Completions(service.frontend, names)
-        progress = Progress(ledger.total, ledger.answered)
+        progress = ProgressBar(worklist.total, worklist.answered)
         try:
-            asyncio.run(run_batch(service, completions, ledger.unanswered(), record, at_once))
+            asyncio.run(run_batch(service, completions, worklist.unanswered(), record, at_once))
         except asyncio.CancelledError:
             sys.exit(128 + signal.SIGTERM)
         finally:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 from openai.types import BatchError, Completion
@@ -11,14 +12,16 @@ from serve import SamplingParams
 from tests.server import COMMAND, wait_for
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
+# Written by version 0.1.0, and cut in its sixth row. Never edit it: such files must still resume.
+RELEASED = Path(__file__).parent / "released_batch"
 
 
 def command(model, source, target, *flags):
     return [*COMMAND, "batch", str(model), "-i", str(source), "-o", str(target), *flags]
 
 
-def batch(*arguments):
-    return subprocess.run(command(*arguments), capture_output=True, text=True)
+def batch(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
 
 
 def write(path, lines):
@@ -90,6 +93,19 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(roomy, tmp_path):
     write(source, reversed(lines))
     assert "Cannot resume" in batch(*arguments).stderr
     assert target.read_bytes() == finished
+
+
+def test_a_broken_off_file_of_the_first_release_resumes_whole(tiny, tmp_path):
+    (tmp_path / "tiny").symlink_to(tiny)
+    target, written = tmp_path / "out.jsonl", (RELEASED / "out.jsonl").read_bytes()
+    target.write_bytes(written)
+    flags = ("--seed", "3", "--max-tokens", "4")
+    done = batch("tiny", RELEASED / "in.jsonl", target, *flags, cwd=tmp_path)
+    assert "2 succeeded, 1 failed, 4 done earlier" in done.stderr
+    _failed, *results, _torn = written.splitlines(keepends=True)
+    assert target.read_bytes().startswith(b"".join(results))
+    statuses = [(r["lockstep"]["line"], r["response"]["status_code"]) for r in rows(target)]
+    assert sorted(statuses) == [(line, 400 if line == 4 else 200) for line in (1, 2, *range(4, 9))]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from serve.errors import RequestError, StartupError
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
+_HEAD_LINES = 16  # that tell what kind of file it is
 _BARE_KEYS = ("prompt", "messages")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -43,10 +44,10 @@ class Entry:
 def read_entries(path: Path, defaults: Mapping[str, Any], chat: bool) -> Iterator[Entry]:
     """`defaults` fill the fields that a line leaves out. With `chat`, a prompt is a message."""
     lines = read_lines(path)
-    head = list(itertools.islice(lines, 2))
+    head = list(itertools.islice(lines, _HEAD_LINES))
     if not head:
         raise StartupError(f"{path} has no requests in it.")
-    holds_json = _holds_json(path, head[0][1], head[-1][1])
+    holds_json = _holds_json(path, [text for _, text in head])
     # Blank lines are not counted, so that adding or removing them changes no id.
     for position, (line, text) in enumerate(itertools.chain(head, lines), 1):
         custom_id: str | int = f"request-{position}"
@@ -63,9 +64,11 @@ def read_entries(path: Path, defaults: Mapping[str, Any], chat: bool) -> Iterato
             yield Entry(line, custom_id, problem=str(error))
 
 
-def _holds_json(path: Path, first: str, second: str) -> bool:
+def _holds_json(path: Path, head: list[str]) -> bool:
     """Files that would be misread as one prompt a line are refused."""
-    suffix = path.suffix.lower()
+    suffix, first, second = path.suffix.lower(), head[0], head[:2][-1]
+    if "\0" in "".join(head)[:4096]:
+        raise StartupError(f"{path} is not a text file. Unpack it, or export it as JSONL.")
     if suffix in _TABLE_SUFFIXES:
         raise StartupError(f"{path} is a table. Give JSONL, or a .txt file with one prompt a line.")
     merely_a_bad_line = first != "[" and second.startswith("{") and second.endswith("}")

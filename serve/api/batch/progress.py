@@ -11,7 +11,9 @@ from serve.api.batch.entries import Entry
 _ERRORS_SHOWN = 5
 
 
-class Progress:
+class ProgressBar:
+    """Counts results and tokens, and shows them with the first few errors on standard error."""
+
     def __init__(self, total: int, earlier: int) -> None:
         self.succeeded = self.failed = 0
         self._total, self._earlier = total, earlier

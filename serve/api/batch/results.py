@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from serve.api.batch.entries import Entry
-from serve.api.batch.ledger import Ledger
+from serve.api.batch.worklist import Worklist
 from serve.errors import StartupError
 
 FORMAT = 1
@@ -36,7 +36,9 @@ class _Row:
     digest: str
 
 
-class Results:
+class OutputFile:
+    """A batch's results, a row each, locked against other runs while it is open."""
+
     def __init__(self, path: Path, model: str) -> None:
         self._path, self._model = path, os.path.normpath(model)
         self._files = ExitStack()
@@ -47,7 +49,7 @@ class Results:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._open_locked(path)
 
-    def resume(self, ledger: Ledger) -> None:
+    def resume(self, worklist: Worklist) -> None:
         """Settle what is answered. Nothing is changed unless every result belongs to the input.
 
         Then a row that was cut short goes, and so do error rows: their lines are tried again.
@@ -59,7 +61,7 @@ class Results:
                 if row and row.failed:
                     any_failed = True
                 elif row:
-                    self._settle(row, ledger)
+                    self._settle(row, worklist)
             if end < os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(end)
             if not last.endswith(b"\n"):
@@ -113,11 +115,11 @@ class Results:
         failed = row["error"] is not None
         return _Row(row["custom_id"], failed, ours["model"], str(ours["request_sha256"]))
 
-    def _settle(self, row: _Row, ledger: Ledger) -> None:
+    def _settle(self, row: _Row, worklist: Worklist) -> None:
         if row.model != self._model:
             raise self._refusal(f"its results are from {row.model!r}, not {self._model!r}")
-        if not ledger.settle(row.custom_id, row.digest):
-            name, line = reprlib.repr(row.custom_id), ledger.line_of(row.custom_id)
+        if not worklist.settle(row.custom_id, row.digest):
+            name, line = reprlib.repr(row.custom_id), worklist.line_of(row.custom_id)
             raise self._refusal(
                 f"it has a result for {name}, which is not in the input"
                 if line is None

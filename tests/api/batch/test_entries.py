@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve.api.batch.entries import read_entries
-from serve.api.batch.ledger import Ledger
+from serve.api.batch.worklist import Worklist
 from serve.errors import StartupError
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 GOOD = '{"prompt": "a"}'
 
 
@@ -61,8 +61,8 @@ def test_no_line_disturbs_its_neighbours(read, line):
     good = GOOD.encode()
     entries = read(b"\n".join([good, good, line.replace(b"\0", b"?"), good]))
     assert entries[1].body == entries[-1].body == {"prompt": "a"}
-    with closing(Ledger(entries)) as ledger:
-        assert [e.digest for e in ledger.unanswered()] == [e.digest for e in entries]
+    with closing(Worklist(entries)) as worklist:
+        assert [e.digest for e in worklist.unanswered()] == [e.digest for e in entries]
 
 
 @settings(deadline=None)
@@ -91,6 +91,14 @@ def test_a_bad_line_says_what_is_wrong(read, line, said):
     bad, good = read(line + b"\n" + GOOD.encode())
     assert said in bad.problem
     assert good.problem is None
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_damaged_character_spoils_only_its_own_line(read, encoding):
+    lines = [GOOD, '{"prompt": "\ud800"}', '{"prompt": "\ufffd"}']
+    good, bad, real = read("\n".join(lines).encode(encoding, "surrogatepass"))
+    assert "Character 13 is not valid" in bad.problem
+    assert (good.body, real.body) == ({"prompt": "a"}, {"prompt": "\ufffd"})
 
 
 def test_text_is_one_prompt_a_line_unless_it_holds_json(read):
@@ -130,8 +138,8 @@ def test_memory_does_not_grow_with_the_input(tmp_path):
     path.write_text(f"{'word ' * 400}\n" * 3000)
     tracemalloc.start()
     try:
-        with closing(Ledger(read_entries(path, {}, chat=False))) as ledger:
-            assert sum(1 for _ in ledger.unanswered()) == 3000
+        with closing(Worklist(read_entries(path, {}, chat=False))) as worklist:
+            assert sum(1 for _ in worklist.unanswered()) == 3000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 20
     finally:
         tracemalloc.stop()

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from serve.api.batch.entries import Entry, read_entries
-from serve.api.batch.ledger import Ledger
-from serve.api.batch.results import Results
+from serve.api.batch.results import OutputFile
+from serve.api.batch.worklist import Worklist
 from serve.errors import StartupError
 
 ENTRIES = [Entry(i, f"id{i}", "/v1/completions", {"prompt": f"p{i}"}) for i in (1, 2, 3)]
@@ -29,10 +29,10 @@ def path(tmp_path):
 
 def run(path, entries=ENTRIES, model="model", failing=()):
     """Answers what is unanswered, and returns the ids of that."""
-    with closing(Ledger(entries)) as ledger, closing(Results(path, model)) as results:
-        results.resume(ledger)
+    with closing(Worklist(entries)) as worklist, closing(OutputFile(path, model)) as results:
+        results.resume(worklist)
         answered = []
-        for entry in ledger.unanswered():
+        for entry in worklist.unanswered():
             results.append(entry, *((500, FAILURE) if entry.custom_id in failing else (200, {})))
             answered.append(entry.custom_id)
         return answered

@@ -9,8 +9,11 @@ from serve.api.batch.entries import Entry
 from serve.errors import StartupError
 
 
-class Ledger:
-    """It holds the requests themselves too, so editing the input cannot disturb a run."""
+class Worklist:
+    """A batch's requests, each marked once it is answered.
+
+    It is a copy, so editing the input cannot disturb a run.
+    """
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.total = 0
