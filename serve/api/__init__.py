@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP."""
+"""The HTTP server. Each API is a codec: a package that turns bodies into jobs and replies."""

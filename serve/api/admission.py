@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from fastapi import Depends, HTTPException, Request, params
 
 from serve.errors import RequestError
-from serve.sampling_params import MAX_SAMPLES
 
 LARGE_BODY_BYTES = 256 * 1024
 
@@ -58,11 +57,5 @@ class Admission:
 
 
 async def _count_sequences(request: Request) -> int:
-    """The body is not validated yet. What makes no sense here is refused by the route."""
-    try:
-        body = await request.json()  # FastAPI has parsed it already
-        prompt, n = body.get("prompt"), int(body.get("n") or 1)
-    except (ValueError, TypeError, AttributeError, OverflowError):
-        return int(request.method == "POST")
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return (len(prompt) if several else 1) * (n if 1 <= n <= MAX_SAMPLES else 1)
+    """A `ThreadedBodyRoute` has parsed the body already, and a `JobRequest` knows its size."""
+    return getattr(await request.json(), "num_sequences", 1) if request.method == "POST" else 0

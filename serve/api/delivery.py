@@ -1,32 +1,66 @@
-"""Sends a reply, whole or as server-sent events, for only as long as the client is there."""
+"""Sends any API's reply, whole or as server-sent events, for only as long as the client is there.
 
-import json
-from collections.abc import AsyncGenerator, AsyncIterator
+The event loop builds a few tokens' worth itself, since a thread would take longer to wake. All
+that is larger is built in a thread, and sent in blocks between which other requests go on.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from typing import Any, Protocol, TypeVar
 
 import anyio
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from serve.api.errors import describe, error_response
-from serve.api.openai.replies import Json, Reply
-from serve.api.openai.schemas import GenerationRequest
-from serve.errors import EngineError
+from serve.api.encoding import Pieces
+from serve.errors import EngineError, RequestError
 from serve.outputs import RequestOutput
 
-# Escaped to ASCII: some clients split a stream at every Unicode line break.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Outputs = AsyncGenerator[tuple[int, RequestOutput], None]  # with the index of their prompt
+
+MAX_COST_ON_LOOP = 512
+BLOCK_BYTES = 128 * 1024
+
+# Apart from the threads that admit requests, and few, since each contends for the GIL.
+_builders = ThreadPoolExecutor(4, "lockstep-replies")
+
+
+class Reply(Protocol):
+    """Writes the outputs of one request in its API's shapes. Calls come one at a time."""
+
+    streams: bool
+    # An entry is a logprob, or a token of the prompt that is sent back.
+    entries_per_prompt_token: int  # over all of its samples
+    entries_per_token: int  # of one sample
+
+    def cost(self, index: int, output: RequestOutput) -> int:
+        """About how many tokens and entries it takes to write this output next."""
+
+    def body(self, outputs: Sequence[RequestOutput]) -> Pieces:
+        """From the final output of each prompt."""
+
+    def error_response(self, error: Exception) -> Response:
+        """In place of the body."""
+
+    def events(self, index: int, output: RequestOutput) -> Pieces:
+        """From an output that has only what is new."""
+
+    def last_events(self, error: Exception | None) -> Pieces:
+        """What ends the stream."""
 
 
 class Delivery(Response):
-    def __init__(
-        self,
-        request: GenerationRequest,
-        reply: Reply,
-        outputs: AsyncGenerator[tuple[int, RequestOutput], None],
-    ) -> None:
+    """The response to a request that generates. A failure in it ends that request alone."""
+
+    def __init__(self, reply: Reply, outputs: Outputs) -> None:
         super().__init__()
-        self._request, self._reply, self._outputs = request, reply, outputs
+        self._reply, self._outputs = reply, outputs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_for_hang_up() -> None:
@@ -37,7 +71,7 @@ class Delivery(Response):
         # Closing the outputs is what aborts the request and frees its blocks.
         async with aclosing(self._outputs), anyio.create_task_group() as tasks:
             tasks.start_soon(watch_for_hang_up)
-            if self._request.stream:
+            if self._reply.streams:
                 await self._stream(send)
             else:
                 await (await self._whole())(scope, receive, send)
@@ -45,9 +79,10 @@ class Delivery(Response):
 
     async def _whole(self) -> Response:
         try:
-            return JSONResponse(await self._reply.whole(self._outputs))
-        except EngineError as error:
-            return error_response(error)
+            return await whole_body(self._reply, self._outputs, json_response)
+        except Exception as error:
+            _log_if_unexpected(error)
+            return self._reply.error_response(error)
 
     async def _stream(self, send: Send) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -56,15 +91,62 @@ class Delivery(Response):
         )
         await response.stream_response(send)
 
-    async def _events(self) -> AsyncIterator[str]:
-        include_usage = self._request.stream_options.include_usage
+    async def _events(self) -> AsyncIterator[bytes]:
+        reply, spent = self._reply, 0
         try:
-            async for chunk in self._reply.chunks(self._outputs, include_usage):
-                yield _event(chunk)
-        except EngineError as error:
-            yield _event(describe(error)[1])
-        yield "data: [DONE]\n\n"
+            async for index, output in self._outputs:
+                if (cost := reply.cost(index, output)) > MAX_COST_ON_LOOP:
+                    async for block in _blocks(await _in_thread(reply.events, index, output)):
+                        yield block
+                elif pieces := reply.events(index, output):
+                    yield b"".join(pieces)
+                # Thousands of prompts may have news at once, and sending need not suspend.
+                if (spent := spent + cost) > MAX_COST_ON_LOOP:
+                    spent = 0
+                    await asyncio.sleep(0)
+            last = reply.last_events(None)
+        except Exception as error:
+            _log_if_unexpected(error)
+            last = reply.last_events(error)
+        yield b"".join(last)
 
 
-def _event(data: Json) -> str:
-    return f"data: {_encode(data)}\n\n"
+async def whole_body(reply: Reply, outputs: Outputs, finish: Callable[[Pieces], T]) -> T:
+    """Wait for every output, and return what `finish` makes of the body."""
+    final, cost = {}, 0
+    async for index, output in outputs:
+        final[index] = output
+        cost += reply.cost(index, output)
+
+    def build() -> T:
+        return finish(reply.body([final[index] for index in sorted(final)]))
+
+    return await _in_thread(build) if cost > MAX_COST_ON_LOOP else build()
+
+
+def json_response(pieces: Pieces) -> Response:
+    if (length := sum(map(len, pieces))) <= BLOCK_BYTES:
+        return Response(b"".join(pieces), media_type="application/json")
+    headers = {"Content-Length": str(length)}
+    return StreamingResponse(_blocks(pieces), headers=headers, media_type="application/json")
+
+
+async def _blocks(pieces: Pieces) -> AsyncIterator[bytes]:
+    """Joined only as they are sent, so that what samples share is in memory once."""
+    block = bytearray()
+    for piece in pieces:
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+            await asyncio.sleep(0)
+        block += piece
+    yield bytes(block)
+
+
+async def _in_thread(build: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_builders, build, *arguments)
+
+
+def _log_if_unexpected(error: Exception) -> None:
+    if not isinstance(error, EngineError | RequestError):
+        logger.error("A reply could not be built.", exc_info=error)

@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape."""
+"""The status of each error, and its body in OpenAI's shape, which the whole server uses."""
 
 import json
 from typing import Any
@@ -9,13 +9,13 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from serve.errors import EngineError, RequestError, UnavailableError
+from serve.errors import EngineError, OverloadedError, RequestError, UnavailableError
 
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
 class UnknownModelError(RequestError):
-    pass
+    """A request names a model that is not served here."""
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -24,6 +24,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case UnknownModelError():
             status, param, code = 404, "model", "model_not_found"
+        case OverloadedError():
+            status, code = 429, _CODES[429]
         case RequestError():
             status, param = 400, error.param
         case RequestValidationError() | ValidationError():
@@ -43,6 +45,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
+    if isinstance(error, OverloadedError):
+        headers = {"Retry-After": "1"}
     # Escaped to ASCII, since a message may quote input that is not valid Unicode.
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
@@ -51,7 +55,8 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    for kind in (RequestError, RequestValidationError, HTTPException, EngineError, Exception):
+    invalid = RequestError, RequestValidationError, ValidationError
+    for kind in (*invalid, HTTPException, EngineError, Exception):
         app.add_exception_handler(kind, respond)
 
 

@@ -1,62 +1,98 @@
-"""From a checked request body to generations, for the routes and the batch command alike."""
+"""What a codec makes of a request, and how that becomes generations, for routes and batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Protocol
 
+import anyio
+
+from serve.api.delivery import Reply
 from serve.api.errors import UnknownModelError
-from serve.api.openai.chat import ChatReply
-from serve.api.openai.completions import CompletionReply
-from serve.api.openai.replies import Reply
-from serve.api.openai.schemas import ChatRequest, CompletionRequest
-from serve.text.frontend import Frontend, Prompt
+from serve.errors import RequestError
+from serve.sampling_params import SamplingParams
+from serve.text.frontend import Frontend
 from serve.text.generation import Generation
 from serve.text.turn import Turn
 
+MAX_REPLY_ENTRIES = 20_000_000
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    generations: list[Generation]
-    reply: Reply  # turns their outputs into chunks if the request streams, and else into a body
+    """What a request asks of the model, in no API's terms, and the reply that will carry it."""
+
+    prompts: Sequence[str | list[int]]
+    params: SamplingParams
+    reply: Reply
+    must_fit: bool  # whether the client chose max_tokens, which is then never lowered
+    turn: Turn | None = None  # if the prompt is a conversation
+    add_special_tokens: bool = False
+    cache_salt: str | None = None
+    priority: int = 0
 
 
-class Completions:
-    def __init__(self, frontend: Frontend, model_names: Sequence[str]) -> None:
-        self.frontend, self.model_names = frontend, model_names
+class JobRequest(Protocol):
+    """The validated body of a request to generate, in any API."""
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            raise UnknownModelError(f"This server has {self.model_names[0]!r}, not {name[:200]!r}.")
+    model: str | None
 
-    def prepare(self, request: CompletionRequest | ChatRequest) -> Job:
-        """Everything that can be refused is refused here. It blocks: keep it off the event loop."""
-        self.check_model(request.model)
-        frontend, model = self.frontend, self.model_names[0]
-        params = request.sampling_params(frontend.default_params)
-        prepare = partial(
-            frontend.prepare,
-            params=params,
-            must_fit=request.token_limit is not None,
-            priority=request.priority,
+    @property
+    def num_sequences(self) -> int:
+        """The places that it takes in the queue. It is asked on the event loop."""
+
+    def job(self, frontend: Frontend, model: str) -> Job:
+        """It runs in a thread, since it may render a template."""
+
+
+class ServedModel:
+    """The model as clients know it: its names, and what it accepts of their requests."""
+
+    def __init__(self, frontend: Frontend, names: Sequence[str]) -> None:
+        self.frontend, self.names = frontend, names
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise UnknownModelError(f"This server has {self.names[0]!r}, not {name[:200]!r}.")
+
+    async def prepare(self, request: JobRequest) -> tuple[list[Generation], Reply]:
+        """Everything that can be refused is refused here."""
+        self.check_name(request.model)
+        job = await anyio.to_thread.run_sync(request.job, self.frontend, self.names[0])
+        generations = await self._generations(job, job.params)
+        if (fewer := _affordable_tokens(job, generations)) is not None:
+            generations = await self._generations(job, replace(job.params, max_tokens=fewer))
+        return generations, job.reply
+
+    async def _generations(self, job: Job, params: SamplingParams) -> list[Generation]:
+        prompts = [
+            {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
+            | {"cache_salt": job.cache_salt}
+            for each in job.prompts
+        ]
+        return await self.frontend.prepare_async(
+            prompts,
+            params,
+            add_special_tokens=job.add_special_tokens,
+            must_fit=job.must_fit,
+            priority=job.priority,
+            turn=job.turn,
+            output_kind="delta" if job.reply.streams else "final",
         )
-        reply: Reply
-        if isinstance(request, ChatRequest):
-            text, template = request.render(frontend)
-            turn = Turn.after(text, template, request.tool_use())
-            generations = [prepare(self._prompt(text, False, request.cache_salt), turn=turn)]
-            reply = ChatReply(model, request, params, frontend.tokenizer, turn)
-        else:
-            generations = [
-                prepare(self._prompt(each, request.add_special_tokens, request.cache_salt))
-                for each in request.prompts()
-            ]
-            reply = CompletionReply(model, request, params, frontend.tokenizer)
-        for generation in generations:
-            generation.output_kind = "delta" if request.stream else "final"
-        return Job(generations, reply)
 
-    def _prompt(self, given: str | list[int], add_special_tokens: bool, salt: str | None) -> Prompt:
-        if isinstance(given, str):
-            ids = self.frontend.tokenizer.encode(given, add_special_tokens)
-            return {"prompt": given, "prompt_token_ids": ids, "cache_salt": salt}
-        return {"prompt_token_ids": given, "cache_salt": salt}
+
+def _affordable_tokens(job: Job, generations: Sequence[Generation]) -> int | None:
+    """Refuse a reply that could be too large, or else return a limit for an open-ended one."""
+    reply, requests = job.reply, [generation.requests[0] for generation in generations]
+    for_prompts = reply.entries_per_prompt_token * sum(len(each.prompt) for each in requests)
+    per_step = reply.entries_per_token * job.params.n
+    entries = for_prompts + per_step * sum(each.max_tokens for each in requests)
+    if entries <= MAX_REPLY_ENTRIES:
+        return None
+    if job.params.max_tokens is None and per_step:
+        tokens = (MAX_REPLY_ENTRIES - for_prompts) // (per_step * len(requests))
+        if tokens > job.params.min_tokens:
+            return tokens
+    raise RequestError(
+        f"The reply could hold {entries:,} logprobs and prompt tokens but the limit is "
+        f"{MAX_REPLY_ENTRIES:,}. Send fewer prompts, or lower n, max_tokens or the logprobs."
+    )

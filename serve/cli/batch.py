@@ -92,7 +92,7 @@ def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: O
     """Returns how many requests succeeded."""
     with closing(Service(config, streaming=False)) as service:
         from serve.api.batch.runner import run_batch
-        from serve.api.jobs import Completions
+        from serve.api.jobs import ServedModel
 
         def record(entry: Entry, status: int, body: dict[str, Any]) -> None:
             results.append(entry, status, body)
@@ -100,10 +100,10 @@ def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: O
 
         # A full batch running, and another waiting to take its places.
         at_once = 2 * config.max_num_seqs * config.data_parallel_size
-        completions = Completions(service.frontend, names)
+        model = ServedModel(service.frontend, names)
         progress = ProgressBar(worklist.total, worklist.answered)
         try:
-            asyncio.run(run_batch(service, completions, worklist.unanswered(), record, at_once))
+            asyncio.run(run_batch(service, model, worklist.unanswered(), record, at_once))
         except asyncio.CancelledError:
             sys.exit(128 + signal.SIGTERM)
         finally:

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from serve.errors import RequestError, StartupError
+from serve.text.conversation import Conversation, Function
+from serve.text.dialects import call_dialect, thought_dialect
 from serve.text.tokenizer import Message, Tokenizer
-from serve.text.tool_formats import tool_format
 
 Tools = Sequence[Mapping[str, Any]]
 
 
 class ChatTemplate:
+    """The model's chat template or the user's replacement, and what each needs of its input."""
+
     def __init__(self, tokenizer: Tokenizer, replacement: str | None) -> None:
         self._tokenizer = tokenizer
         self._replacement = None if replacement is None else _read_template(replacement)
@@ -21,6 +24,19 @@ class ChatTemplate:
     def source(self, tools: Tools | None) -> str:
         """A model may have a second template for conversations with tools."""
         return self._replacement or self._tokenizer.chat_template(tools)
+
+    def render_conversation(self, conversation: Conversation) -> tuple[str, str]:
+        """The prompt, and the source of the template that made it."""
+        tools = list(map(_tool, conversation.tools))
+        source = self.source(tools or None)
+        prompt = self.render(
+            conversation.messages,
+            tools=tools,
+            chat_template_kwargs=_variables(conversation, source),
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+        )
+        return prompt, source
 
     def render(
         self,
@@ -68,6 +84,34 @@ def _read_template(text_or_path: str) -> str:
     return text
 
 
+def _tool(function: Function) -> dict[str, Any]:
+    """As templates list it, with only the fields that were given."""
+    fields = {
+        "name": function.name,
+        "description": function.description,
+        "parameters": function.parameters,
+        "strict": function.strict or None,
+    }
+    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+
+
+def _variables(conversation: Conversation, source: str) -> dict[str, Any]:
+    """What only a template can honour is refused if this one does not."""
+    variables: dict[str, Any] = {}
+    if conversation.documents:
+        variables["documents"] = conversation.documents
+    if effort := conversation.reasoning_effort:
+        switched, thinks = "enable_thinking" in source, thought_dialect(source).shows_in(source)
+        if switched:
+            variables["enable_thinking"] = effort != "none"
+        if "reasoning_effort" in source or (not switched and (effort != "none" or thinks)):
+            variables["reasoning_effort"] = effort
+    for name in variables:
+        if name not in source:
+            raise RequestError(f"This model's chat template does not take {name}.", name)
+    return {**variables, **conversation.template_variables}
+
+
 def _adapt(message: Message, source: str) -> dict[str, Any]:
     """The message as this template expects it."""
     adapted = {key: value for key, value in message.items() if value not in (None, [])}
@@ -85,7 +129,7 @@ def _adapt(message: Message, source: str) -> dict[str, Any]:
     if "tool_calls" in adapted:
         calls = adapted["tool_calls"] = _with_parsed_arguments(adapted["tool_calls"])
         if "tool_calls" not in source:  # it would show the results and leave out the calls
-            adapted["content"] += tool_format(source).write([call["function"] for call in calls])
+            adapted["content"] += call_dialect(source).write([call["function"] for call in calls])
     return adapted
 
 

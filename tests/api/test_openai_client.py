@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from serve import SamplingParams
-from serve.api.openai.schemas import ChatRequest
+from serve.api.openai.chat import ChatRequest
 from tests.api.tools import TOOLS
 from tests.checkpoints import EOS, VOCAB_SIZE, load_oracle, oracle_logprobs, random_prompt
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from types import SimpleNamespace
 
 import jsonschema
 import openai
@@ -12,8 +13,9 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from serve.api.jobs import Completions
-from serve.api.openai.schemas import ChatRequest
+from serve.api.delivery import whole_body
+from serve.api.jobs import ServedModel
+from serve.api.openai.chat import ChatRequest
 from serve.config import Config
 from serve.engine.requests import Capacity, TokenLogprobs, Update
 from serve.errors import RequestError, StartupError
@@ -48,7 +50,8 @@ class Model:
         template = f"{{# {sign} #}}{CHAT_TEMPLATE}{after}"
         self.frontend.chat_template = ChatTemplate(self.tokenizer, template)
         request = ChatRequest(**{"messages": [{"role": "user", "content": "Hi"}]} | fields)
-        return Completions(self.frontend, ["m"]).prepare(request)
+        generations, reply = asyncio.run(ServedModel(self.frontend, ["m"]).prepare(request))
+        return SimpleNamespace(generations=generations, reply=reply)
 
     def ids(self, text):
         return [*self.tokenizer.encode(text, add_special_tokens=False), EOS]
@@ -93,11 +96,12 @@ def deliver(job, updates):
             yield 0, generation.output()
 
     async def run():
-        if job.reply.request.stream:
-            return [chunk async for chunk in job.reply.chunks(outputs(), include_usage=False)]
-        return await job.reply.whole(outputs())
+        if not job.reply.streams:
+            return json.loads(await whole_body(job.reply, outputs(), b"".join))
+        text = b"".join([b"".join(job.reply.events(*each)) async for each in outputs()])
+        return [json.loads(event.removeprefix(b"data: ")) for event in text.split(b"\n\n")[:-1]]
 
-    return json.loads(json.dumps(asyncio.run(run())))
+    return asyncio.run(run())
 
 
 def summary(choice):

@@ -1,16 +1,20 @@
 """Reasoning and tool calls, against the JSON that was written and against a single feed."""
 
 import json
+from functools import partial
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.text.tool_formats import GRANITE, HERMES, LLAMA, MISTRAL, PLAIN
-from serve.text.turn import Function, ToolUse, Turn
-from serve.text.turn_parser import TurnParser
+from serve.text import dialects
+from serve.text.conversation import CallDelta, Function, TextDelta, ThoughtDelta, ToolUse, TurnEnd
+from serve.text.dialects import granite, hermes, llama, mistral, plain, think
+from serve.text.turn import Turn, TurnParser
 
+GRANITE, HERMES, LLAMA, MISTRAL, PLAIN = (m.CALLS for m in (granite, hermes, llama, mistral, plain))
+Turn = partial(Turn, thoughts=think.THOUGHTS)
 TOOLS = ToolUse((Function("find"), Function("now")))
 FORMATS = st.sampled_from([HERMES, GRANITE, MISTRAL, LLAMA, PLAIN])
 FIND, NOW = '{"name": "find", "arguments": {"id":42}}', '{"name": "now", "arguments": {}}'
@@ -27,9 +31,10 @@ repeatable = settings(derandomize=True, database=None, deadline=None)
 def parse(turn, pieces):
     parser, reasoning, content, calls = TurnParser(turn), "", "", []
     for place, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, last=place == len(pieces))
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for index, call in delta.calls.items():
+        events = parser.feed(piece, "stop" if place == len(pieces) else None)
+        reasoning += "".join(event.text for event in events if isinstance(event, ThoughtDelta))
+        content += "".join(event.text for event in events if isinstance(event, TextDelta))
+        for index, call in ((e.index, e) for e in events if isinstance(e, CallDelta)):
             assert (call.name is not None) == (index == len(calls))
             if call.name is not None:
                 calls.append((call.name, ""))
@@ -88,9 +93,31 @@ def test_a_thought_is_apart_from_the_content_and_hides_its_calls():
 
 def test_content_and_arguments_are_not_held_back():
     parser = TurnParser(Turn(TOOLS, HERMES))
-    assert parser.feed("So <to", last=False).content == "So"
-    [call] = parser.feed('ol_call>{"name": "find", "arguments": {"i', last=False).calls.values()
-    assert (call.name, call.arguments) == ("find", '{"i')
+    assert parser.feed("So <to") == [TextDelta("So")]
+    call, more = parser.feed('ol_call>{"name": "find", "arguments": {"i')
+    assert (call.name, call.arguments + more.arguments) == ("find", '{"i')
+
+
+@pytest.mark.parametrize(("finish_reason", "end"), [("stop", "calls"), ("length", "length")])
+def test_events_keep_the_order_of_the_text(finish_reason, end):
+    text = f"<think>Hm</think>A<tool_call>{NOW}</tool_call>B"
+    assert TurnParser(Turn(TOOLS, HERMES)).feed(text, finish_reason) == [
+        *(ThoughtDelta("Hm"), TextDelta("A"), CallDelta(0, "now", ""), CallDelta(0, None, "{}")),
+        *(TextDelta("B"), TurnEnd(end)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        ("<tool_call> ipython", HERMES),
+        ("<tool_call> <|tool_call|>", GRANITE),
+        ("<tool_call><function=", PLAIN),
+        ("[TOOL_CALLS] [ARGS]", PLAIN),
+    ],
+)
+def test_a_format_is_not_taken_for_one_whose_tags_it_borrows(template, form):
+    assert dialects.call_dialect(template) is form
 
 
 def test_without_parallel_calls_only_the_first_is_kept():

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from serve.errors import StartupError
+from serve.errors import explained
 
 _PADDING = " \t\n\ufeff\x1a"  # joined files have a BOM in the middle, and DOS ends with Ctrl-Z
 
@@ -20,13 +20,11 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
     The file is read once, so it may be a pipe. Bytes that are not text become lone surrogates.
     """
-    try:
-        with (
-            path.open("rb") as file,
-            io.TextIOWrapper(file, json.detect_encoding(file.peek()), _MARK_DAMAGE) as text,
-        ):
-            for number, line in enumerate(text, 1):
-                if (stripped := line.strip(_PADDING)) and not stripped.isspace():
-                    yield number, stripped
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    with (
+        explained(f"Cannot read {path}"),
+        path.open("rb") as file,
+        io.TextIOWrapper(file, json.detect_encoding(file.peek()), _MARK_DAMAGE) as text,
+    ):
+        for number, line in enumerate(text, 1):
+            if (stripped := line.strip(_PADDING)) and not stripped.isspace():
+                yield number, stripped

@@ -1,6 +1,7 @@
 """Answers a batch's entries as the server would, enough at once to keep the engine full."""
 
 import asyncio
+import json
 import logging
 import signal
 from collections.abc import Callable, Iterator
@@ -9,10 +10,12 @@ from contextlib import aclosing
 from pydantic import ValidationError
 
 from serve.api.batch.entries import CHAT_URL, Entry
+from serve.api.delivery import whole_body
+from serve.api.encoding import Json
 from serve.api.errors import describe
-from serve.api.jobs import Completions, Job
-from serve.api.openai.replies import Json
-from serve.api.openai.schemas import ChatRequest, CompletionRequest
+from serve.api.jobs import JobRequest, ServedModel
+from serve.api.openai.chat import ChatRequest
+from serve.api.openai.completions import CompletionRequest
 from serve.errors import EngineError, RequestError
 from serve.service import Service
 
@@ -21,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 async def run_batch(
     service: Service,
-    completions: Completions,
+    model: ServedModel,
     entries: Iterator[Entry],
     record: Callable[[Entry, int, Json], None],
     at_once: int,
@@ -35,7 +38,7 @@ async def run_batch(
 
     async def work() -> None:
         for entry in entries:
-            record(entry, *await _answer(service, completions, entry))
+            record(entry, *await _answer(service, model, entry))
 
     try:
         async with asyncio.TaskGroup() as workers:
@@ -45,11 +48,11 @@ async def run_batch(
         raise errors.exceptions[0] from None
 
 
-async def _answer(service: Service, completions: Completions, entry: Entry) -> tuple[int, Json]:
+async def _answer(service: Service, model: ServedModel, entry: Entry) -> tuple[int, Json]:
     try:
-        job = await asyncio.to_thread(_prepare, completions, entry)
-        async with aclosing(service.tracker.stream(job.generations)) as outputs:
-            return 200, await job.reply.whole(outputs)
+        generations, reply = await model.prepare(_request(entry))
+        async with aclosing(service.tracker.stream(generations)) as outputs:
+            return 200, await whole_body(reply, outputs, lambda body: json.loads(b"".join(body)))
     except Exception as error:
         if service.failure:  # not this line's fault, so it gets no row
             raise EngineError(f"{service.failure} Run the command again to go on.") from None
@@ -58,9 +61,9 @@ async def _answer(service: Service, completions: Completions, entry: Entry) -> t
         return describe(error)
 
 
-def _prepare(completions: Completions, entry: Entry) -> Job:
+def _request(entry: Entry) -> JobRequest:
     if entry.problem:
         raise RequestError(entry.problem)
     if entry.url == CHAT_URL:
-        return completions.prepare(ChatRequest.model_validate(entry.body))
-    return completions.prepare(CompletionRequest.model_validate(entry.body))
+        return ChatRequest.model_validate(entry.body)
+    return CompletionRequest.model_validate(entry.body)

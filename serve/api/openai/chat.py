@@ -1,20 +1,64 @@
-"""The choices of /v1/chat/completions."""
+"""/v1/chat/completions: its request as a conversation, and turn events as its choices."""
 
 import secrets
 import string
+from typing import Annotated
 
-from serve.api.openai.replies import ChoiceWriter, Json, Reply, ranked
-from serve.api.openai.schemas import ChatRequest
+from pydantic import Field
+
+from serve.api.encoding import Json
+from serve.api.jobs import Job
+from serve.api.openai.conversations import ConversationFields, ToolChoice, tool_use
+from serve.api.openai.replies import ChoicesReply, ChoiceWriter, ranked
+from serve.api.openai.schemas import GenerationRequest
+from serve.errors import RequestError
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from serve.sampling_params import SamplingParams
+from serve.sampling_params import MAX_LOGPROBS, SamplingParams
+from serve.text.conversation import CallDelta, TextDelta, ThoughtDelta, TurnEnd
+from serve.text.frontend import Frontend
 from serve.text.tokenizer import Tokenizer
-from serve.text.turn import Turn
-from serve.text.turn_parser import CallDelta, TurnParser
+from serve.text.turn import Turn, TurnParser
 
 _ROLE: Json = {"role": "assistant", "content": None}
 
 
-class ChatReply(Reply):
+class ChatRequest(GenerationRequest, ConversationFields):
+    """A request for the next turn of a conversation."""
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    def job(self, frontend: Frontend, model: str) -> Job:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        limit = self.max_completion_tokens
+        params = self.sampling_params(
+            frontend.default_params,
+            max_tokens=self.max_tokens if limit is None else limit,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        conversation = self.conversation()
+        prompt, template = frontend.chat_template.render_conversation(conversation)
+        tools = tool_use(conversation, self.tool_choice, self.parallel_tool_calls)
+        turn = Turn.after(prompt, template, tools)
+        return Job(
+            prompts=[prompt],
+            params=params,
+            reply=ChatReply(model, self, params, frontend.tokenizer, turn),
+            must_fit=params.max_tokens is not None,
+            turn=turn,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
+
+
+class ChatReply(ChoicesReply):
+    """A reply whose choices are messages. What it tells of the prompt stands beside them."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -31,13 +75,13 @@ class ChatReply(Reply):
         super().__init__(model, request, params, tokenizer)
         self._turn = turn
 
-    def _writer(self, output: RequestOutput) -> ChoiceWriter:
+    def _writer(self, index: int, output: RequestOutput) -> ChoiceWriter:
         return _MessageWriter(self, TurnParser(self._turn))
 
     def _opening(self, output: RequestOutput) -> Json:
         return self.prompt_fields(output)
 
-    def _roll_call(self) -> list[Json]:
+    def _first_choices(self) -> list[Json]:
         """OpenAI's stream helper needs choices to appear in order, and any may speak first.
 
         Nor does it look at the first chunk's finish reason before it parses the content.
@@ -50,37 +94,57 @@ class ChatReply(Reply):
 
 
 class _MessageWriter:
+    """Writes the events of one sample's turn as a message, or as deltas of one."""
+
     def __init__(self, reply: ChatReply, parser: TurnParser) -> None:
         self._reply, self._parser = reply, parser
+        self._has_calls = False
+
+    @property
+    def backlog(self) -> int:
+        return self._parser.backlog
 
     def write(self, news: CompletionOutput) -> Json | None:
-        reply, message = self._reply, self._message(news)
-        if not (message or news.finish_reason or reply.shows_tokens):
+        reply, (message, end) = self._reply, self._message(news)
+        if not (message or end or reply.shows_tokens):
             return None
-        if not reply.request.stream:
-            message = _ROLE | message
-        fields: Json = {"delta" if reply.request.stream else "message": message}
-        if news.finish_reason and not self._parser.num_calls:
-            message["content"] = message.get("content") or ""  # null only beside calls
-        elif news.finish_reason == "stop":
+        if end and not self._has_calls:
+            message.setdefault("content", "")  # null only beside calls
+        fields: Json = {"delta": message} if reply.streams else {"message": _ROLE | message}
+        if end and end.reason == "calls":
             fields["finish_reason"] = "tool_calls"
         if news.logprobs is not None:
-            content = list(map(self._position, news.token_ids, news.logprobs))
-            fields["logprobs"] = {"content": content}
+            positions = map(self._position, news.token_ids, news.logprobs)
+            fields["logprobs"] = {"content": reply.encoder.array(positions)}
         return fields
 
-    def _message(self, news: CompletionOutput) -> Json:
-        delta = self._parser.feed(news.text, last=bool(news.finish_reason))
-        message: Json = {"content": delta.content} if delta.content else {}
-        if delta.reasoning and self._reply.request.include_reasoning:
+    def _message(self, news: CompletionOutput) -> tuple[Json, TurnEnd | None]:
+        """A message has no order, so events of a kind are joined."""
+        content, reasoning, end = "", "", None
+        calls: dict[int, CallDelta] = {}
+        for event in self._parser.feed(news.text, news.finish_reason):
+            match event:
+                case TextDelta():
+                    content += event.text
+                case ThoughtDelta():
+                    reasoning += event.text
+                case CallDelta() if event.index in calls:
+                    calls[event.index].arguments += event.arguments
+                case CallDelta():
+                    calls[event.index] = event
+                case TurnEnd():
+                    end = event
+        message: Json = {"content": content} if content else {}
+        if reasoning and self._reply.request.include_reasoning:
             # Clients know it by one name or the other.
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [self._call(*item) for item in delta.calls.items()]
-        return message
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = self._reply.encoder.array(map(self._call, calls.values()))
+            self._has_calls = True
+        return message, end
 
-    def _call(self, index: int, delta: CallDelta) -> Json:
-        place = {"index": index} if self._reply.request.stream else {}
+    def _call(self, delta: CallDelta) -> Json:
+        place = {"index": delta.index} if self._reply.streams else {}
         if delta.name is None:
             return place | {"function": {"arguments": delta.arguments}}
         # Mistral's templates refuse any id but nine letters and digits.

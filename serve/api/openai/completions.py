@@ -1,77 +1,141 @@
-"""The choices of /v1/completions."""
+"""/v1/completions: its request as prompts, and outputs as its choices."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from serve.api.openai.replies import ChoiceWriter, Json, Reply, ranked
-from serve.api.openai.schemas import CompletionRequest
+from pydantic import StrictInt
+
+from serve.api.bodies import Items
+from serve.api.encoding import Json
+from serve.api.jobs import Job
+from serve.api.openai.replies import ChoicesReply, ChoiceWriter, logprobs_per_token, ranked
+from serve.api.openai.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprobs, RequestOutput
+from serve.sampling_params import SamplingParams
 from serve.text.detokenizer import Detokenizer
+from serve.text.frontend import Frontend
+from serve.text.tokenizer import Tokenizer
 
 
-class CompletionReply(Reply):
+class CompletionRequest(GenerationRequest):
+    """A request to continue or score one or more prompts."""
+
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._prompts()) * super().num_sequences
+
+    def job(self, frontend: Frontend, model: str) -> Job:
+        scored = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            scored = max(self.logprobs, scored or 0)
+        params = self.sampling_params(frontend.default_params, prompt_logprobs=scored)
+        return Job(
+            prompts=self._prompts(),
+            params=params,
+            reply=CompletionReply(model, self, params, frontend.tokenizer),
+            must_fit=self.max_tokens is not None,
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
+
+    def _prompts(self) -> Sequence[Any]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else self.prompt
+
+
+class CompletionReply(ChoicesReply):
+    """A reply whose choices are text. Each repeats what the request asks to know of its prompt."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     request: CompletionRequest
 
-    def _writer(self, output: RequestOutput) -> ChoiceWriter:
-        return _TextWriter(self, output)
+    def __init__(
+        self, model: str, request: CompletionRequest, params: SamplingParams, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(model, request, params, tokenizer)
+        if request.echo:
+            scored = params.prompt_logprobs if params.logprobs is not None else None
+            self.entries_per_prompt_token += 1 + logprobs_per_token(scored)
+        self.entries_per_prompt_token *= params.n
+        self._starts: dict[int, Json] = {}  # by prompt
+
+    def table(
+        self, tokens: list[int], entries: Sequence[Logprobs | None], widths: Iterable[int], at: int
+    ) -> Json:
+        """The `logprobs` of tokens whose text starts `at` an offset in the choice's."""
+        names, logprobs, offsets = [], [], []
+        for token, entry, width in zip(tokens, entries, widths, strict=True):
+            text = entry[token].decoded_token if entry else self.tokenizer.decode([token])
+            names.append(self.token_name(token, text))
+            logprobs.append(entry[token].logprob if entry else None)
+            # Stray bytes before a token come out with it, and count in its width.
+            offsets.append(at + max(0, width - len(text)))
+            at += width
+        array = self.encoder.array
+        return {
+            "tokens": array(names),
+            "token_logprobs": array(logprobs),
+            "top_logprobs": array(self._top(entry) if entry else None for entry in entries),
+            "text_offset": array(offsets),
+        }
+
+    def _writer(self, index: int, output: RequestOutput) -> ChoiceWriter:
+        if index not in self._starts:
+            self._starts[index] = self._start(output)
+        return _TextWriter(self, output, self._starts[index])
+
+    def _start(self, output: RequestOutput) -> Json:
+        """The fields with which every choice of this prompt starts."""
+        fields = {"text": "", **self.prompt_fields(output)}
+        if not self.request.echo:
+            return fields
+        tokens = output.prompt_token_ids
+        text = self.tokenizer.decode(tokens) if output.prompt is None else output.prompt
+        if self.params.logprobs is not None and output.prompt_logprobs:
+            pieces = list(map(Detokenizer(self.tokenizer, []).push, tokens))
+            if tokens[0] in self.tokenizer.special_ids and not text.startswith(pieces[0]):
+                pieces[0] = ""  # a BOS that the tokenizer added
+            fields["logprobs"] = self.table(tokens, output.prompt_logprobs, map(len, pieces), 0)
+        return fields | {"text": text}
+
+    def _top(self, entry: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, each in ranked(entry):  # of tokens that read alike, the likeliest is kept
+            top.setdefault(self.token_name(token, each.decoded_token), each.logprob)
+        return top
 
 
 class _TextWriter:
-    def __init__(self, reply: CompletionReply, output: RequestOutput) -> None:
-        self._reply, self._output = reply, output
-        self._opened = False
-        self._offset = 0  # in the choice's text, of its next token
+    """Writes one sample's text and logprobs, after the start that its prompt's samples share."""
+
+    def __init__(self, reply: CompletionReply, output: RequestOutput, start: Json) -> None:
+        self._reply, self._unsent = reply, start
+        self._offset = len(start["text"])  # in the choice's text, of its next token
         if reply.params.logprobs is not None:
             tokenizer = reply.tokenizer
             skipped = tokenizer.special_ids if reply.params.skip_special_tokens else frozenset()
             self._detokenizer = Detokenizer(tokenizer, output.prompt_token_ids, skipped)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent.get("text", ""))
+
     def write(self, news: CompletionOutput) -> Json | None:
-        reply = self._reply
-        if not (news.text or news.finish_reason or reply.shows_tokens):
+        if not (news.text or news.finish_reason or self._reply.shows_tokens):
             return None
-        fields: Json = {"text": ""} if self._opened else self._open()
-        fields["text"] += news.text
+        start, self._unsent = self._unsent, {}
+        fields = start | {"text": start.get("text", "") + news.text}
         if news.logprobs is not None:
             widths = [len(self._detokenizer.push(token)) for token in news.token_ids]
-            table = self._table(news.token_ids, news.logprobs, widths)
-            echoed = fields.get("logprobs", {})
+            table = self._reply.table(news.token_ids, news.logprobs, widths, self._offset)
+            self._offset += sum(widths)
+            echoed = start.get("logprobs", {})
             fields["logprobs"] = {key: echoed.get(key, []) + table[key] for key in table}
         return fields
-
-    def _open(self) -> Json:
-        reply, output, self._opened = self._reply, self._output, True
-        fields = {"text": "", **reply.prompt_fields(output)}
-        if not reply.request.echo:
-            return fields
-        tokens = output.prompt_token_ids
-        text = reply.tokenizer.decode(tokens) if output.prompt is None else output.prompt
-        if reply.params.logprobs is not None and output.prompt_logprobs:
-            pieces = list(map(Detokenizer(reply.tokenizer, []).push, tokens))
-            if tokens[0] in reply.tokenizer.special_ids and not text.startswith(pieces[0]):
-                pieces[0] = ""  # a BOS that the tokenizer added
-            fields["logprobs"] = self._table(tokens, output.prompt_logprobs, map(len, pieces))
-        self._offset = len(text)
-        return fields | {"text": text}
-
-    def _table(
-        self, tokens: list[int], entries: Sequence[Logprobs | None], widths: Iterable[int]
-    ) -> Json:
-        name, decode = self._reply.token_name, self._reply.tokenizer.decode
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, entry, width in zip(tokens, entries, widths, strict=True):
-            text = entry[token].decoded_token if entry else decode([token])
-            table["tokens"].append(name(token, text))
-            table["token_logprobs"].append(entry[token].logprob if entry else None)
-            table["top_logprobs"].append(self._top(entry) if entry else None)
-            # Stray bytes before a token come out with it, and count in its width.
-            table["text_offset"].append(self._offset + max(0, width - len(text)))
-            self._offset += width
-        return table
-
-    def _top(self, entry: Logprobs) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token, each in ranked(entry):  # of tokens that read alike, the likeliest is kept
-            top.setdefault(self._reply.token_name(token, each.decoded_token), each.logprob)
-        return top

@@ -3,26 +3,34 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Protocol
+from typing import Protocol
 
+from starlette.responses import Response
+
+from serve.api.encoding import STREAMED, WHOLE, Encoded, Json, Pieces
+from serve.api.errors import describe, error_response
 from serve.api.openai.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
 from serve.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-Outputs = AsyncIterator[tuple[int, RequestOutput]]  # with the index of their prompt
-
 
 class ChoiceWriter(Protocol):
+    """Follows one sample from its first token to its last."""
+
+    @property
+    def backlog(self) -> int:
+        """The characters that it holds back, and may have to read again."""
+
     def write(self, news: CompletionOutput) -> Json | None:
         """The fields for what a choice has gained, unless the client would learn nothing."""
 
 
-class Reply(ABC):
+class ChoicesReply(ABC):
+    """The `Reply` of both routes: a choice for each sample of each prompt, and their usage."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -32,104 +40,154 @@ class Reply(ABC):
     ) -> None:
         self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self.request, self.params, self.tokenizer = request, params, tokenizer
+        self.streams = request.stream
+        self.encoder = STREAMED if request.stream else WHOLE
+        self.entries_per_prompt_token = int(request.return_token_ids)
+        if request.prompt_logprobs is not None:
+            self.entries_per_prompt_token += logprobs_per_token(params.prompt_logprobs)
+        self.entries_per_token = logprobs_per_token(params.logprobs)
         # Whether a token is news even while it has added no text.
         self.shows_tokens = request.return_token_ids or params.logprobs is not None
         self._head: Json = {"id": self.id, "created": int(time.time()), "model": model}
-        self._latest: dict[int, RequestOutput] = {}
+        self._chunk_head = self._head | {"object": self.chunk_object}
+        options = request.stream_options
+        if options.include_usage:
+            self._chunk_head["usage"] = None
+        self._running_usage = options.include_usage and options.continuous_usage_stats
+        self._opened = False
         self._writers: dict[int, ChoiceWriter | None] = {}  # None once the choice has ended
-        self._completion_tokens = 0
+        self._cached_by_prompt: dict[int, int] = {}
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
-    async def whole(self, outputs: Outputs) -> Json:
-        self._latest = {index: output async for index, output in outputs}
-        choices = [choice for index in sorted(self._latest) for choice in self._choices(index)]
+    def cost(self, index: int, output: RequestOutput) -> int:
+        cost, opens = 0, bool(output.outputs) and not self._opened
+        for place, news in self._news(index, output):
+            writer = self._writers.get(place)
+            opens = opens or place not in self._writers
+            cost += 1 + len(news.token_ids) * (1 + self.entries_per_token)
+            cost += writer.backlog if writer else 0
+        return cost + opens * len(output.prompt_token_ids) * self.entries_per_prompt_token
+
+    def body(self, outputs: Sequence[RequestOutput]) -> Pieces:
+        encode = self.encoder.encode
+        choices: list[Encoded] = []
+        for index, output in enumerate(outputs):
+            self._count_prompt(index, output)
+            choices += (Encoded(encode(choice)) for choice in self._choices(index, output))
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return self._head | body | self._opening(self._latest[0])
+        return encode(self._head | body | self._opening(outputs[0]))
 
-    async def chunks(self, outputs: Outputs, include_usage: bool) -> AsyncIterator[Json]:
-        """Each of the outputs has only what is new."""
-        head = self._head | {"object": self.chunk_object}
-        if include_usage:
-            head["usage"] = None
-        running_usage = include_usage and self.request.stream_options.continuous_usage_stats
-        opened = False
-        async for index, output in outputs:
-            self._latest[index] = output
-            roll_call = self._roll_call() if output.outputs and not opened else []
-            for choice in chain(roll_call, self._choices(index)):
-                chunk = head | {"choices": [choice]}
-                if not opened:
-                    chunk, opened = chunk | self._opening(output), True
-                if running_usage:
-                    chunk["usage"] = self._usage()
-                yield chunk
-        if include_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+    def error_response(self, error: Exception) -> Response:
+        return error_response(error)
+
+    def events(self, index: int, output: RequestOutput) -> Pieces:
+        pieces: Pieces = []
+        self._count_prompt(index, output)
+        first = self._first_choices() if output.outputs and not self._opened else []
+        for choice in chain(first, self._choices(index, output)):
+            chunk = self._chunk_head | {"choices": [choice]}
+            if not self._opened:
+                chunk, self._opened = chunk | self._opening(output), True
+            if self._running_usage:
+                chunk["usage"] = self._usage()
+            pieces += _event(chunk)
+        return pieces
+
+    def last_events(self, error: Exception | None) -> Pieces:
+        last: Pieces = []
+        if error:
+            last = _event(describe(error)[1])
+        elif self.request.stream_options.include_usage:
+            last = _event(self._chunk_head | {"choices": [], "usage": self._usage()})
+        return [*last, b"data: [DONE]\n\n"]
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         """What the request has asked to be told of its prompt."""
         fields: Json = {}
         if self.request.return_token_ids:
-            fields["prompt_token_ids"] = output.prompt_token_ids
+            fields["prompt_token_ids"] = self.encoder.array(output.prompt_token_ids)
         if self.request.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [
-                entry and {str(token): asdict(logprob) for token, logprob in entry.items()}
-                for entry in output.prompt_logprobs or ()
-            ]
+            entries = map(_by_token_id, output.prompt_logprobs or ())
+            fields["prompt_logprobs"] = self.encoder.array(entries)
         return fields
 
     def token_name(self, token: int, text: str) -> str:
         return f"token_id:{token}" if self.request.return_tokens_as_token_ids else text
 
     @abstractmethod
-    def _writer(self, output: RequestOutput) -> ChoiceWriter: ...
+    def _writer(self, index: int, output: RequestOutput) -> ChoiceWriter:
+        """For a sample of the prompt with this index."""
 
     def _opening(self, output: RequestOutput) -> Json:
         """More fields for the body, or for the first chunk."""
         return {}
 
-    def _roll_call(self) -> list[Json]:
+    def _first_choices(self) -> list[Json]:
         """Choices to stream before any has news."""
         return []
 
-    def _choices(self, prompt_index: int) -> Iterator[Json]:
-        output = self._latest[prompt_index]
-        for news in output.outputs:
-            if not (news.token_ids or news.finish_reason):
-                continue
-            index = prompt_index * self.params.n + news.index
-            if index not in self._writers:
-                self._writers[index] = self._writer(output)
-            if (writer := self._writers[index]) is None:
+    def _news(self, index: int, output: RequestOutput) -> list[tuple[int, CompletionOutput]]:
+        """The samples with something to say, each with its place among the reply's choices."""
+        first = index * self.params.n
+        return [(first + o.index, o) for o in output.outputs if o.token_ids or o.finish_reason]
+
+    def _choices(self, index: int, output: RequestOutput) -> Iterator[Json]:
+        for place, news in self._news(index, output):
+            if place not in self._writers:
+                self._writers[place] = self._writer(index, output)
+            if (writer := self._writers[place]) is None:
                 continue
             if news.finish_reason:
-                self._writers[index] = None
+                self._writers[place] = None
             self._completion_tokens += len(news.token_ids)
             if fields := writer.write(news):
-                yield self._common_fields(index, news) | fields
+                yield self._common_fields(place, news) | fields
 
-    def _common_fields(self, index: int, news: CompletionOutput) -> Json:
+    def _common_fields(self, place: int, news: CompletionOutput) -> Json:
         fields: Json = {
-            "index": index,
+            "index": place,
             "logprobs": None,
             "finish_reason": news.finish_reason,
             "stop_reason": news.stop_reason,
         }
         if self.request.return_token_ids:
-            fields["token_ids"] = news.token_ids
+            fields["token_ids"] = self.encoder.array(news.token_ids)
         if any(version != "default" for version, _ in news.weight_versions):
             fields["weight_versions"] = news.weight_versions
         return fields
 
+    def _count_prompt(self, index: int, output: RequestOutput) -> None:
+        """Its cached tokens are known only once its first sample has run."""
+        if index not in self._cached_by_prompt:
+            self._prompt_tokens += len(output.prompt_token_ids)
+        self._cached_tokens += output.num_cached_tokens - self._cached_by_prompt.get(index, 0)
+        self._cached_by_prompt[index] = output.num_cached_tokens
+
     def _usage(self) -> Json:
-        outputs = self._latest.values()
-        prompt = sum(len(output.prompt_token_ids) for output in outputs)
         return {
-            "prompt_tokens": prompt,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(o.num_cached_tokens for o in outputs)},
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
 
 def ranked(entry: Logprobs) -> list[tuple[int, Logprob]]:
     return sorted(entry.items(), key=lambda item: item[1].rank)
+
+
+def logprobs_per_token(alternatives: int | None) -> int:
+    return 0 if alternatives is None else 1 + alternatives
+
+
+def _by_token_id(entry: Logprobs | None) -> Json | None:
+    if entry is None:
+        return None
+    return {
+        str(token): {"logprob": it.logprob, "rank": it.rank, "decoded_token": it.decoded_token}
+        for token, it in entry.items()
+    }
+
+
+def _event(data: Json) -> Pieces:
+    return [b"data: ", *STREAMED.encode(data), b"\n\n"]

@@ -4,28 +4,40 @@ import time
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
+from pydantic import Field, StrictInt
 
-from serve.api.delivery import Delivery
-from serve.api.jobs import Completions
-from serve.api.openai.replies import Json
-from serve.api.openai.schemas import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
+from serve.api.bodies import Items, Schema, ThreadedBodyRoute
+from serve.api.delivery import Delivery, json_response
+from serve.api.encoding import WHOLE, Json
+from serve.api.jobs import JobRequest, ServedModel
+from serve.api.openai.chat import ChatRequest
+from serve.api.openai.completions import CompletionRequest
+from serve.api.openai.conversations import ChatMessage, ConversationFields
 from serve.errors import RequestError
 from serve.service import Service
 
 
-def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
-    completions = Completions(service.frontend, model_names)
-    router, frontend, created = APIRouter(), completions.frontend, int(time.time())
+class TokenizeRequest(ConversationFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[ChatMessage] = Field(default_factory=list)
+    add_special_tokens: bool | None = None  # by default a prompt gets them, and a template has them
+    return_token_strs: bool = False
 
-    def generate(request: CompletionRequest | ChatRequest) -> Response:
-        job = completions.prepare(request)
-        return Delivery(request, job.reply, service.tracker.stream(job.generations))
+
+class DetokenizeRequest(Schema):
+    model: str | None = None
+    tokens: Items[StrictInt]
+
+
+def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
+    router, created = APIRouter(route_class=ThreadedBodyRoute), int(time.time())
+    frontend = service.frontend
+    model = ServedModel(frontend, model_names)
+
+    async def generate(request: JobRequest) -> Response:
+        generations, reply = await model.prepare(request)
+        return Delivery(reply, service.tracker.stream(generations))
 
     def card(name: str) -> Json:
         return {
@@ -36,42 +48,44 @@ def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
             "max_model_len": frontend.max_length,
         }
 
-    # These four are not async, so FastAPI runs them, and their tokenizing, off the event loop.
     @router.post("/v1/completions")
-    def complete(request: CompletionRequest) -> Response:
-        return generate(request)
+    async def complete(request: CompletionRequest) -> Response:
+        return await generate(request)
 
     @router.post("/v1/chat/completions")
-    def chat(request: ChatRequest) -> Response:
-        return generate(request)
+    async def chat(request: ChatRequest) -> Response:
+        return await generate(request)
 
+    # These two are not async, so FastAPI runs them off the event loop.
     @router.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Response:
-        completions.check_model(request.model)
-        if (request.prompt is None) == (not request.messages):
+        model.check_name(request.model)
+        text, special = request.prompt, request.add_special_tokens
+        if (text is None) == (not request.messages):
             raise RequestError("Give either a prompt or messages.", "prompt")
-        text = request.render(frontend)[0] if request.prompt is None else request.prompt
-        special = request.add_special_tokens
-        tokens = frontend.tokenizer.encode(
-            text, not request.messages if special is None else special
-        )
-        entries = list(map(frontend.tokenizer.entry, tokens)) if request.return_token_strs else None
-        sizes = {"count": len(tokens), "max_model_len": frontend.max_length}
-        return JSONResponse(sizes | {"tokens": tokens, "token_strs": entries})
+        if text is None:
+            text, _ = frontend.chat_template.render_conversation(request.conversation())
+        tokenizer = frontend.tokenizer
+        tokens = tokenizer.encode(text, not request.messages if special is None else special)
+        entries = WHOLE.array(map(tokenizer.entry, tokens)) if request.return_token_strs else None
+        body: Json = {"count": len(tokens), "max_model_len": frontend.max_length}
+        body |= {"tokens": WHOLE.array(tokens), "token_strs": entries}
+        return json_response(WHOLE.encode(body))
 
     @router.post("/detokenize")
     def detokenize(request: DetokenizeRequest) -> Response:
-        completions.check_model(request.model)
+        model.check_name(request.model)
         frontend.check_vocabulary("tokens", request.tokens)
-        return JSONResponse({"prompt": frontend.tokenizer.decode(request.tokens)})
+        text = WHOLE.string(frontend.tokenizer.decode(request.tokens))
+        return json_response(WHOLE.encode({"prompt": text}))
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(name) for name in completions.model_names]}
+        return {"object": "list", "data": [card(name) for name in model.names]}
 
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
-        completions.check_model(name)
+        model.check_name(name)
         return card(name)
 
     return router

@@ -1,21 +1,13 @@
-"""The requests that the API accepts. Ranges are checked by `SamplingParams`."""
+"""The fields that completions and chat share. Ranges are checked by `SamplingParams`."""
 
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from serve.api.openai.chat_schemas import (
-    ChatMessage,
-    Conversation,
-    Items,
-    Schema,
-    ToolChoice,
-    tool_use,
-)
+from serve.api.bodies import Items, Schema
 from serve.errors import RequestError
-from serve.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
-from serve.text.turn import ToolUse
+from serve.sampling_params import MAX_SAMPLES, SamplingParams, StructuredOutputsParams
 
 # Fields of OpenAI's and vLLM's that we cannot honour, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -68,6 +60,8 @@ class ResponseFormat(Schema):
 
 
 class GenerationRequest(Schema, extra="allow"):
+    """A request to generate, with OpenAI's fields and vLLM's."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -99,11 +93,11 @@ class GenerationRequest(Schema, extra="allow"):
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
 
     @property
-    def token_limit(self) -> int | None:
-        """The most tokens to generate, if the client said."""
-        return self.max_tokens
+    def num_sequences(self) -> int:
+        """An `n` that is out of range counts as 1, so that it is refused for what it is."""
+        return self.n if self.n and 1 <= self.n <= MAX_SAMPLES else 1
 
-    def sampling_params(self, defaults: SamplingParams) -> SamplingParams:
+    def sampling_params(self, defaults: SamplingParams, **overrides: Any) -> SamplingParams:
         for name, value in (self.model_extra or {}).items():
             if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
                 successor = _SUCCESSORS.get(name.partition("_")[0])
@@ -112,10 +106,7 @@ class GenerationRequest(Schema, extra="allow"):
         stated = {option.name: getattr(self, option.name) for option in fields(SamplingParams)}
         given = {name: value for name, value in stated.items() if value not in (None, "")}
         given["structured_outputs"] = self._structure()
-        return replace(defaults, **given | self._own_params())
-
-    def _own_params(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return replace(defaults, **given | overrides)
 
     def _structure(self) -> StructuredOutputsParams | None:
         given = {k: v for k, v in (self.structured_outputs or {}).items() if v not in (None, False)}
@@ -135,55 +126,3 @@ class GenerationRequest(Schema, extra="allow"):
         if wanted.json_schema is None:
             raise RequestError("response_format has no json_schema.", "response_format")
         return StructuredOutputsParams(json=wanted.json_schema.definition)
-
-
-class CompletionRequest(GenerationRequest):
-    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
-    logprobs: int | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-    def prompts(self) -> list[str | list[int]]:
-        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        listed: list[Any] = [self.prompt] if single else list(self.prompt)
-        return listed
-
-    def _own_params(self) -> dict[str, Any]:
-        if not self.echo or self.logprobs is None:
-            return {}
-        return {"prompt_logprobs": max(self.logprobs, self.prompt_logprobs or 0)}
-
-
-class ChatRequest(GenerationRequest, Conversation):
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    include_reasoning: bool = True
-
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-
-    def tool_use(self) -> ToolUse:
-        return tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
-
-    def _own_params(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        logprobs = self.top_logprobs if self.logprobs else None
-        return {"max_tokens": self.token_limit, "logprobs": logprobs}
-
-
-class TokenizeRequest(Conversation):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Items[ChatMessage] = Field(default_factory=list)
-    add_special_tokens: bool | None = None  # by default a prompt gets them, and a template has them
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(Schema):
-    model: str | None = None
-    tokens: Items[StrictInt]

@@ -1,0 +1,81 @@
+"""Request bodies, from bytes to checked fields, without holding up the event loop."""
+
+import json
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+
+import anyio
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, Field, model_validator
+
+from serve.api.admission import LARGE_BODY_BYTES
+from serve.errors import RequestError
+
+SMALL_BODY_BYTES = 8 * 1024  # parsed in less time than a thread takes to wake
+
+T = TypeVar("T")
+# Without fail_fast, a million bad items would each get an error, in one call that holds the GIL.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+class Schema(BaseModel):
+    """A JSON object in a request. A field that is null counts as absent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class ThreadedBodyRoute(APIRoute):
+    """A route that parses and validates its body in a thread, where FastAPI would on the loop."""
+
+    _large_bodies = anyio.CapacityLimiter(1)  # or a crowd of them would take every thread
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        if self.body_field is None:
+            return handle
+        schema: Any = self.body_field.field_info.annotation
+
+        async def parse_and_handle(given: Request) -> Response:
+            request = _ParsedRequest(given.scope, given.receive)
+            data = await request.body()
+            if len(data) > SMALL_BODY_BYTES:
+                limiter = self._large_bodies if len(data) > LARGE_BODY_BYTES else None
+                request.parsed = await anyio.to_thread.run_sync(
+                    parse_body, schema, data, limiter=limiter
+                )
+            elif data:
+                request.parsed = parse_body(schema, data)
+            return await handle(request)
+
+        return parse_and_handle
+
+
+class _ParsedRequest(Request):
+    """Gives FastAPI a model in place of the JSON, and pydantic does not check a model twice."""
+
+    parsed: BaseModel | None = None
+
+    async def json(self) -> BaseModel | None:
+        return self.parsed
+
+
+def parse_body(schema: type[BaseModel], data: bytes) -> BaseModel:
+    try:
+        # The parser holds the GIL but for its calls of Python functions, so it is given some.
+        fields = json.loads(
+            data,
+            parse_int=lambda text: int(text),
+            parse_float=lambda text: float(text),
+            object_hook=lambda members: members,
+        )
+    except json.JSONDecodeError as error:
+        raise RequestError(f"The body is not valid JSON: {error.msg}.") from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The body is not valid {error.encoding}: {error.reason}.") from None
+    except ValueError:
+        raise RequestError("A number in the body has too many digits.") from None
+    return schema.model_validate(fields, from_attributes=True)
