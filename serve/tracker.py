@@ -72,10 +72,11 @@ class RequestTracker:
     def __init__(self, engine: EngineClient) -> None:
         self.observers: list[Observer] = []
         self._engine = engine
+        self._failure: str | None = None  # set when nobody polls any more
         # A caller and the index of a generation, for each unfinished sequence and each request id.
         self._sequences: dict[int, tuple[_Caller, int]] = {}
         self._names: dict[str, tuple[_Caller, int]] = {}
-        self._lock = threading.Lock()  # over the above and the callers' backlogs; no loop takes it
+        self._lock = threading.Lock()  # over sequences, observers and backlogs; no loop takes it
         # One thread, so that a request is submitted before it is aborted or forgotten.
         self._intake = ThreadPoolExecutor(1, "lockstep-intake")
         self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "lockstep-outputs")
@@ -130,9 +131,10 @@ class RequestTracker:
                     self._deliver(self._engine.poll())
         finally:
             with self._lock:
+                self._failure = self._engine.failure or "The engine's updates were lost."
                 callers = {caller for caller, _ in self._sequences.values()}
             for caller in callers:
-                caller.error = EngineError(self._engine.failure or "The engine was lost.")
+                caller.error = EngineError(self._failure)
             _wake(callers)
 
     async def abort(self, request_id: str) -> None:
@@ -144,8 +146,8 @@ class RequestTracker:
 
     def _submit(self, caller: _Caller) -> None:
         with self._lock:
-            if self._engine.failure:
-                raise EngineError(self._engine.failure)
+            if self._failure:
+                raise EngineError(self._failure)
             for index, generation in enumerate(caller.generations):
                 if generation.request_id in self._names:
                     raise RequestError(f"The request id {generation.request_id!r} is in use.")

@@ -101,3 +101,19 @@ def test_closing_fails_open_and_later_requests(folder):
                 await collect(outputs)
 
     run(scenario())
+
+
+def test_automatic_request_ids_never_take_a_callers_own(folder):
+    async def scenario():
+        async with AsyncLLM(folder) as engine:
+            mine = engine.generate("Hello", ENDLESS, request_id="5")
+            await anext(mine)
+            others = [(await collect(engine.generate("Hello")))[-1] for _ in range(8)]
+            with pytest.raises(ValueError, match="'5' is in use"):
+                await anext(engine.generate("Hello", request_id="5"))
+            await engine.abort("5")
+            return others, (await collect(mine))[-1]
+
+    others, mine = run(scenario())
+    assert len({output.request_id for output in others if output.finished} - {"5"}) == 8
+    assert mine.outputs[0].finish_reason == "abort"

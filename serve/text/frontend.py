@@ -33,7 +33,7 @@ _LONGEST_SALT = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CallOptions:
+class PrepareOptions:
     """What one HTTP request or `generate` call asks for, besides prompts and their parameters."""
 
     add_special_tokens: bool = True  # a chat template writes its own
@@ -96,7 +96,7 @@ class Frontend:
         self._sequence_ids = itertools.count()
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, **options: Any) -> Generation:
-        """The options, here and below, are those of `CallOptions`."""
+        """The options, here and below, are those of `PrepareOptions`."""
         return self.prepare_many([prompt], params, **options)[0]
 
     def prepare_many(
@@ -106,14 +106,14 @@ class Frontend:
         **options: Any,
     ) -> list[Generation]:
         """The parameters are one for all, or one for each. It blocks."""
-        call = CallOptions(**options)
+        call = PrepareOptions(**options)
         return self._build(self._check(prompts, params, call), len(prompts), call)
 
     async def prepare_async(
         self, prompts: Sequence[Prompt], params: SamplingParams | None, **options: Any
     ) -> list[Generation]:
         """The work is done in a thread, but waiting for a grammar holds none."""
-        call = CallOptions(**options)
+        call = PrepareOptions(**options)
         checked = await asyncio.to_thread(list, self._check(prompts, params, call))
         if checked and (grammar := checked[0][1].grammar):
             await asyncio.shield(asyncio.wrap_future(grammar))
@@ -127,7 +127,7 @@ class Frontend:
         self,
         prompts: Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams | None] | None,
-        call: CallOptions,
+        call: PrepareOptions,
     ) -> Iterator[_Checked]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -146,7 +146,7 @@ class Frontend:
             yield checked, shared[id(given)]
 
     def _build(
-        self, checked: Iterable[_Checked], count: int, call: CallOptions
+        self, checked: Iterable[_Checked], count: int, call: PrepareOptions
     ) -> list[Generation]:
         caller, generations = next(self._callers), []
         priority = number("priority", call.priority, int, -(2**63), 2**63 - 1)
@@ -189,7 +189,7 @@ class Frontend:
         ]
 
     def _check_prompt(
-        self, prompt: Prompt, params: SamplingParams, call: CallOptions
+        self, prompt: Prompt, params: SamplingParams, call: PrepareOptions
     ) -> _CheckedPrompt:
         parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(parts, Mapping) or not parts.keys() <= _PROMPT_KEYS:
@@ -255,6 +255,8 @@ class Frontend:
         grammar = turn.grammar(answer, tags) if turn else answer
         if grammar is None:
             return None
+        if not self.tokenizer.present:
+            raise RequestError("This model has no tokenizer, which a schema or grammar needs.")
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name):
                 raise RequestError(

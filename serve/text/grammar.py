@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Grammars:
-    """The engine's side. The grammars that come here have passed `GrammarCompiler`."""
+    """Makes constraints for the engine, from grammars that have passed `GrammarCompiler`."""
 
     def __init__(self, model: ModelDescription) -> None:
         self._model = model
@@ -28,7 +28,7 @@ class Grammars:
     def constraint(self, request: Request) -> Constraint:
         """For a request that has a grammar. It may be slow, so keep it off the step loop."""
         matcher = self._matcher(request.grammar).deep_copy()
-        return _Constraint(matcher, self._tokenizer.eos_tokens, request.stop_token_ids)
+        return _MatcherConstraint(matcher, self._tokenizer.eos_tokens, request.stop_token_ids)
 
     def _new_matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
@@ -43,10 +43,12 @@ class Grammars:
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        return LLTokenizer(*read_vocabulary(self._model))
+        return LLTokenizer(*read_vocabulary(Path(self._model.folder), self._model.spec.vocab_size))
 
 
-class _Constraint:
+class _MatcherConstraint:
+    """A `Constraint` that follows one sequence through an llguidance matcher."""
+
     def __init__(self, matcher: "LLMatcher", its_ends: list[int], stops: frozenset[int]) -> None:
         self._matcher, self._its_ends, self._stops = matcher, its_ends, stops
         self._consumed = 0
@@ -66,9 +68,8 @@ class _Constraint:
         return bytes(mask)
 
 
-def read_vocabulary(model: ModelDescription) -> tuple[str, int, list[int] | None]:
+def read_vocabulary(folder: Path, vocab_size: int) -> tuple[str, int, list[int] | None]:
     """The arguments of llguidance's tokenizer: its definition, its size and its end tokens."""
-    folder = Path(model.folder)
     # The file is preferred because importing transformers would hold up an engine for seconds.
     file = folder / "tokenizer.json"
     definition = read_json(file) if file.is_file() else Tokenizer(folder).definition()
@@ -77,7 +78,7 @@ def read_vocabulary(model: ModelDescription) -> tuple[str, int, list[int] | None
     definition["added_tokens"] = [added[id_] for id_ in sorted(added)]
     known = max(len(definition["model"]["vocab"]), max(added, default=0) + 1)
     ends = read_eos_token_ids(folder, known)  # llguidance refuses any that it has no entry for
-    return json.dumps(definition), max(model.spec.vocab_size, known), sorted(ends) or None
+    return json.dumps(definition), max(vocab_size, known), sorted(ends) or None
 
 
 def _configured_tokens(folder: Path) -> dict[int, dict[str, Any]]:

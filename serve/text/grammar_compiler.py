@@ -21,7 +21,6 @@ from typing import Literal, NamedTuple, Self
 from serve.errors import EngineError, OverloadedError, RequestError
 from serve.models.description import ModelDescription
 from serve.sampling_params import StructuredOutputsParams
-from serve.text.grammar import read_vocabulary
 
 CPU_SECONDS = 3.0
 MAX_PROCESSES = 2
@@ -127,25 +126,34 @@ class _TrialProcess:
     """A process that tries grammars. It lasts until it is dropped, or a grammar ends it."""
 
     def __init__(self, model: ModelDescription) -> None:
-        vocabulary = read_vocabulary(model)
         script = Path(__file__).with_name("grammar_trial.py")
         self._process = subprocess.Popen(
-            [sys.executable, "-P", script, str(CPU_SECONDS)],
+            [
+                sys.executable,
+                "-P",
+                script,
+                model.folder,
+                str(model.spec.vocab_size),
+                str(CPU_SECONDS),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         weakref.finalize(self, _end, self._process)
-        self._send(vocabulary)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def run(self, grammar: Grammar) -> dict[str, str]:
+        assert self._process.stdin
         assert self._process.stdout
-        self._send(["\n".join([f"start: {grammar.start}", *grammar.rules]), grammar.parts])
+        lark = "\n".join([f"start: {grammar.start}", *grammar.rules])
+        with suppress(BrokenPipeError):  # reported when no verdict comes
+            self._process.stdin.write(json.dumps([lark, grammar.parts]).encode() + b"\n")
+            self._process.stdin.flush()
         if line := self._process.stdout.readline():
             return json.loads(line)
         code = self._process.wait()
@@ -154,12 +162,6 @@ class _TrialProcess:
         if code == -signal.SIGPROF:
             return {"error": f"compiling it takes over {CPU_SECONDS:g} seconds. Simplify it."}
         return {"error": "it is too large or too deeply nested to compile. Simplify it."}
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):  # reported when no verdict comes
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

@@ -1,6 +1,6 @@
-"""The process in which grammars are tried. It is run as a script and imports only llguidance.
+"""The process in which grammars are tried. Each line of input is one, and gets a line back.
 
-Its first line of input is the vocabulary. Each later line is a grammar, which gets a line back.
+It reads the vocabulary itself, since parsing that would hold the server's interpreter lock.
 """
 
 import json
@@ -10,10 +10,13 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import is_lark_syntax
+
+from serve.text.grammar import read_vocabulary
 
 # Enough for any indentation, but a model cannot pad its JSON for ever.
 _WHITESPACE = r"[ ]|\n{1,2}[ \t]{0,40}"
@@ -68,10 +71,10 @@ def _try(tokenizer: LLTokenizer, added: list[str], lark: str, parts: list[Any]) 
     return {"error": matcher.get_error()} if matcher.is_error() else {"grammar": grammar}
 
 
-def _main(cpu_seconds: float) -> None:
+def _main(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    definition, size, ends = json.loads(input())
+    definition, size, ends = read_vocabulary(folder, vocab_size)
     tokenizer = LLTokenizer(definition, size, ends)
     special = filter(tokenizer.is_special_token, range(size))
     added = [tokenizer.decode_str([token]) for token in special]
@@ -83,4 +86,4 @@ def _main(cpu_seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    _main(float(sys.argv[1]))
+    _main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))

@@ -24,8 +24,8 @@ class Tokenizer:
     """A model's tokenizer. A folder that has none serves token ids alone, and its text is empty."""
 
     def __init__(self, folder: Path) -> None:
-        present = any((folder / name).is_file() for name in _VOCABULARY_FILES)
-        self._tokenizer = _load(folder) if present else None
+        self.present = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+        self._tokenizer = _load(folder) if self.present else None
         self.eos_token_id: int | None = None
         self.special_ids: frozenset[int] = frozenset()
         self.added_ids: Mapping[str, int] = {}  # tokens outside the ordinary vocabulary, by text

@@ -88,6 +88,26 @@ def test_a_stray_byte_costs_no_other_text(tokenizer):
     assert stream(tokenizer, [], ids[: third + 1] + ids[third + 3 :]) == "访\ufffd fox"
 
 
+def whole_stream(tokenizer, output):
+    detokenizer = Detokenizer(tokenizer, [])
+    return "".join(map(detokenizer.push, output)) + detokenizer.flush()
+
+
+@pytest.mark.parametrize("run", ["stray", "lead", "real", "unknown"])
+def test_a_long_run_of_stray_bytes_is_decoded_in_linear_time_and_kept(tokenizer, monkeypatch, run):
+    lead, _, stray = real = tokenizer.encode("\ufffd", add_special_tokens=False)[-3:]
+    unit = {"stray": [stray], "lead": [lead], "real": real, "unknown": [VOCAB_SIZE + 1]}[run]
+    output, decode, decoded = unit * 4000 + real, tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    assert whole_stream(tokenizer, output) == "\ufffd" * (1 if run == "unknown" else 4001)
+    assert sum(decoded) < 12 * len(output)
+
+
+def test_a_real_replacement_character_at_the_end_is_in_the_output(llm):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["a\ufffd"]))
+    assert llm.generate("Hello", params, use_tqdm=False)[0].outputs[0].text == "a\ufffd"
+
+
 def test_a_skipped_special_token_does_not_swallow_the_next_space(tokenizer):
     ids = tokenizer.encode("Hello there", add_special_tokens=False)
     cut = len(tokenizer.encode("Hello", add_special_tokens=False))
@@ -144,3 +164,54 @@ def test_stopping_does_not_depend_on_how_the_text_is_split(pieces, stops):
     assert final == feed("".join(pieces), stops)[1]
     assert all(final.startswith(text) for text in shown)
     assert not any(stop in final for stop in stops)
+
+
+WORDS = ["Hello", "there,", "fox", "访问🌶", "1234567", " ", "\n", "</s>", "THE", "dog."]
+
+
+def prose(characters):
+    return " ".join(random.Random(0).choices(WORDS, k=characters // 5))
+
+
+@pytest.fixture
+def tokenized(llm, monkeypatch):
+    """The length of each text that is tokenized."""
+    lengths, encode = [], llm._frontend.tokenizer.encode
+    monkeypatch.setattr(
+        llm._frontend.tokenizer,
+        "encode",
+        lambda text, *a: lengths.append(len(text)) or encode(text, *a),
+    )
+    return lengths
+
+
+@pytest.mark.parametrize("unit", [prose(1000), "a", " ", "访"], ids=range(4))
+@pytest.mark.parametrize("chat", [False, True])
+def test_little_of_an_8_mb_prompt_is_tokenized_to_refuse_or_truncate_it(llm, tokenized, unit, chat):
+    text = unit * (8 * 2**20 // len(unit.encode()))
+    send, prompt = (llm.chat, [{"role": "user", "content": text}]) if chat else (llm.generate, text)
+    with pytest.raises(ValueError, match="over 512 tokens but the context holds 512"):
+        send(prompt, use_tqdm=False)
+    assert sum(tokenized) < 20_000
+    params = SamplingParams(max_tokens=1, truncate_prompt_tokens=-1)
+    assert len(send(prompt, params, use_tqdm=False)[0].prompt_token_ids) == 511
+    assert sum(tokenized) < 60_000
+
+
+def test_a_text_that_fits_is_never_said_to_exceed_and_its_tail_has_the_same_tokens(tokenizer):
+    text = prose(100_000)
+    ids = tokenizer.encode(text)
+    assert not tokenizer.surely_exceeds(text, len(ids))
+    assert tokenizer.surely_exceeds(text, len(ids) // 3)
+    for count in (1, 9000, len(ids) // 3, len(ids) - 1):
+        tail = tokenizer.encode_tail(text, count, True)
+        assert len(tail) > count
+        assert tail[-count:] == ids[-count:]
+
+
+def test_a_long_text_fits_if_a_token_takes_in_its_spaces(edited):
+    definition = json.loads((edited() / "tokenizer.json").read_text())
+    added = [token | {"rstrip": True} for token in definition["added_tokens"]]
+    text = "</s>" + " " * 100_000 + "Hello"
+    with LLM(edited("tokenizer.json", added_tokens=added)) as llm:
+        assert len(llm.generate(text, use_tqdm=False)[0].prompt_token_ids) < 10

@@ -1,7 +1,10 @@
 """Constrained output from a random model, judged by jsonschema and re."""
 
+import asyncio
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
@@ -12,8 +15,9 @@ from llguidance import LLTokenizer
 from serve import LLM, SamplingParams, StructuredOutputsParams
 from serve.config import Config
 from serve.engine.requests import Capacity
-from serve.errors import RequestError
+from serve.errors import OverloadedError, RequestError
 from serve.models.description import describe_model
+from serve.text import frontend as frontend_module
 from serve.text import grammar_compiler
 from serve.text.frontend import Frontend
 from serve.text.grammar import Grammars, read_vocabulary
@@ -176,6 +180,41 @@ def test_a_costly_grammar_is_stopped_and_no_process_is_left(frontend, monkeypatc
     assert set(psutil.Process().children()) <= before
 
 
+def test_many_schemas_wait_for_a_few_processes_while_plain_requests_pass(
+    tiny, tokenizer, monkeypatch
+):
+    monkeypatch.setattr(frontend_module, "MAX_QUEUED_GRAMMARS", 100)
+    config = Config(str(tiny), max_num_seqs=4)
+    frontend = Frontend(config, describe_model(config), tokenizer, Capacity(32, 16, 4, 64))
+    processes, go_on, run = set(), threading.Event(), grammar_compiler._TrialProcess.run
+
+    def held(process, grammar):
+        processes.add(process)
+        assert go_on.wait(60)
+        return run(process, grammar)
+
+    def prepare(schema=None):
+        params = SamplingParams(structured_outputs=schema and StructuredOutputsParams(json=schema))
+        return asyncio.ensure_future(frontend.prepare_async(["Hello"], params))
+
+    async def scenario():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        waiting = [prepare({"const": number}) for number in [*range(100), 0]]
+        with pytest.raises(OverloadedError, match="100 schemas"):
+            await prepare({"const": 100})
+        assert not (await prepare())[0].requests[0].grammar
+        assert not any(each.done() for each in waiting)
+        waiting.pop().cancel()  # it shares the first one's compilation
+        go_on.set()
+        return await asyncio.gather(*waiting)
+
+    monkeypatch.setattr(grammar_compiler._TrialProcess, "run", held)
+    prepared = asyncio.run(asyncio.wait_for(scenario(), 60))
+    frontend.close()
+    assert len({generation.requests[0].grammar for [generation] in prepared}) == 100
+    assert len(processes) == 2
+
+
 def test_a_constraint_resumes_from_any_output_and_fails_with_an_empty_mask(
     frontend, tiny, tokenizer
 ):
@@ -191,11 +230,9 @@ def test_end_tokens_may_be_missing_from_tokenizer_json(edited):
     folder = edited("tokenizer_config.json", added_tokens_decoder={VOCAB_SIZE: end})
     ends = {"eos_token_id": [VOCAB_SIZE, VOCAB_SIZE + 1]}  # no file has an entry for the second
     (folder / "generation_config.json").write_text(json.dumps(ends))
-    model = describe_model(Config(str(folder)))
-    model = replace(model, spec=replace(model.spec, vocab_size=VOCAB_SIZE + 8))
-    assert LLTokenizer(*read_vocabulary(model)).eos_tokens == Tokenizer(folder).encode(
-        "<|end|>", False
-    )
+    assert LLTokenizer(*read_vocabulary(folder, VOCAB_SIZE + 8)).eos_tokens == Tokenizer(
+        folder
+    ).encode("<|end|>", False)
 
 
 def test_a_grammar_needs_a_tokenizer(edited):
