@@ -42,6 +42,14 @@ def save_model(folder, family="llama", dtype=torch.float32, save=None, **config)
     return folder
 
 
+def save_hybrid(folder, pattern, window, **config):
+    """With a layer for each letter of the pattern: W has a window, and F sees everything."""
+    kinds = [{"W": "sliding_attention", "F": "full_attention"}[letter] for letter in pattern]
+    layers = {"num_hidden_layers": len(kinds), "layer_types": kinds}
+    windows = {"use_sliding_window": True, "sliding_window": window}
+    return save_model(folder, "qwen2", **layers | windows | config)
+
+
 def save_tokenizer(folder):
     """Byte-level BPE with few merges, which adds BOS to text and has a template that writes it."""
     tokenizer = Tokenizer(models.BPE())

@@ -23,6 +23,7 @@ from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
 from serve.engine.requests import Capacity
 from serve.errors import EngineError, StartupError
+from serve.workers.cache_groups import group_windows
 from serve.workers.protocol import (
     AllocateCache,
     Footprint,
@@ -125,16 +126,14 @@ class EngineCore:
         config, spec, tokens = self._config, self._state.model.spec, self._tokens
         usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
         most = config.max_num_batched_tokens or usual
-        needs = spec.cache_needs()
-        windows = [need.window for need in needs if need.window]
         return Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=most,
             cheap_tokens=min(tokens.cheap, most),
-            window=max(windows) if len(windows) == len(needs) else None,
-            pinned=max(need.pinned for need in needs),
+            windows=group_windows(spec, config.pipeline_parallel_size),
+            pinned=max(need.pinned for need in spec.cache_needs()),
         )
 
     def _open_tiers(self) -> list[Tier]:

@@ -52,12 +52,13 @@ class Engine:
     @property
     def stats(self) -> Stats:
         scheduler, pool = self.scheduler, self.scheduler.kv.pool
+        groups = len(scheduler.kv.capacity.windows)
         return replace(
             scheduler.totals,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            blocks_used=pool.num_blocks - pool.num_free,
-            blocks=pool.num_blocks,
+            blocks_used=-((pool.num_free - pool.num_blocks) // groups),
+            blocks=pool.num_blocks // groups,
         )
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from serve.engine.sequence import NO_BLOCK, Sequence
+from serve.engine.sequence import Sequence
 from serve.engine.steps import NewSequence, Step
 
 
 @dataclass(slots=True)
 class Plan:
+    """A step in the making, with the sequence that each of its entries is for."""
+
     budget: int  # tokens that are still to be spent
     step: Step = field(default_factory=Step)
     sequences: list[Sequence] = field(default_factory=list)
@@ -16,11 +18,11 @@ class Plan:
     def admit(self, sequence: Sequence) -> None:
         self.step.admissions.append(NewSequence(sequence.slot, sequence.request, sequence.output))
 
-    def advance(self, sequence: Sequence, room: int) -> None:
-        """Compute what the budget and its `room` in blocks allow, and sample if that is all."""
+    def advance(self, sequence: Sequence) -> None:
+        """Compute what the budget and its blocks allow, and sample if that is all."""
         step, start, entry = self.step, sequence.computed, len(self.sequences)
         known = len(sequence.tokens) + sequence.pending
-        count = min(known, room, start + self.budget) - start
+        count = min(known, sequence.room, start + self.budget) - start
         if start + count == known:
             step.sampled.append(entry)
             sequence.pending += 1
@@ -35,7 +37,7 @@ class Plan:
         self.runs.append(sequence.run)
         self.budget -= count
         sequence.computed += count
-        if sequence.num_announced < len(sequence.blocks):
+        if sequence.unannounced:
             self._announce_blocks(sequence)
 
     def add_draft(self, entry: int, draft: list[int]) -> None:
@@ -54,7 +56,6 @@ class Plan:
             self.step.new_tokens.extend((slot, len(tokens) - 1, tokens[-1]))
 
     def _announce_blocks(self, sequence: Sequence) -> None:
-        for index in range(sequence.num_announced, len(sequence.blocks)):
-            if (block := sequence.blocks[index]) != NO_BLOCK:
-                self.step.new_blocks.extend((sequence.slot, index, block))
-        sequence.num_announced = len(sequence.blocks)
+        for entry in sequence.unannounced:
+            self.step.new_blocks.extend((sequence.slot, entry, sequence.blocks[entry]))
+        sequence.unannounced.clear()

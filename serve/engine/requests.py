@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from serve.engine.cache.policies import Full, Policy, Window
 from serve.outputs import FinishReason
 from serve.sampling_params import SamplingParams
 
@@ -64,25 +65,33 @@ class Update(NamedTuple):
 class Capacity:
     """What an engine can hold, known once its model is loaded."""
 
-    num_blocks: int
+    num_blocks: int  # each holds the layers of one cache group
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
     cheap_tokens: int = 0  # a step of up to this many waits for memory more than for arithmetic
-    window: int | None = None  # no layer looks further back than this, except at the pinned tokens
-    pinned: int = 0
+    windows: tuple[int | None, ...] = (None,)  # how far back each cache group looks
+    pinned: int = 0  # first tokens that stay in view beside a window
+
+    @property
+    def policies(self) -> list[Policy]:
+        pinned = self.blocks_for(self.pinned)
+        return [Window(size, pinned, self.block_size) if size else Full() for size in self.windows]
 
     @property
     def tokens(self) -> int:
-        return self.num_blocks * self.block_size
+        """How many the pool holds in every layer at once."""
+        return self.num_blocks // len(self.windows) * self.block_size
 
     @property
     def longest_sequence(self) -> int:
-        """A windowed sequence gives back the blocks behind it, so it can outgrow the pool."""
-        if self.window is None:
-            return self.tokens
-        held = self.blocks_for(self.pinned) + self.blocks_for(self.window - 1) + 1
-        return sys.maxsize if held <= self.num_blocks else self.tokens
+        """A window needs only so many blocks, and leaves the rest of its share to the others."""
+        blocks, groups = self.num_blocks, len(self.windows)
+        for held in sorted(policy.most_held(1) for policy in self.policies):
+            if held > blocks // groups:
+                return blocks // groups * self.block_size
+            blocks, groups = blocks - held, groups - 1
+        return sys.maxsize
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -118,6 +118,7 @@ class Scheduler:
             self.running[sequence.request.id] = sequence
             sequence.slot = self._free_slots.pop()
             if not sequence.run:
+                sequence.tokens = sequence.tokens.copy()
                 sequence.num_cached_tokens = sequence.computed
                 sequence.queue_seconds = time.monotonic() - sequence.arrival
                 self.totals.prefix_queries += len(sequence.tokens)
@@ -126,9 +127,8 @@ class Scheduler:
             self._advance(sequence, plan)
 
     def _advance(self, sequence: Sequence, plan: Plan) -> None:
-        block_size = self.kv.capacity.block_size
-        plan.advance(sequence, len(sequence.blocks) * block_size)
-        if sequence.computed // block_size > sequence.num_published:
+        plan.advance(sequence)
+        if sequence.computed // self.kv.capacity.block_size > sequence.num_published:
             self.kv.publish(sequence)
 
     def _add_drafts(self, plan: Plan) -> None:
@@ -191,5 +191,5 @@ class Scheduler:
         del self.running[sequence.request.id]
         self.kv.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pending, sequence.num_announced = NO_SLOT, 0, 0
+        sequence.slot, sequence.pending = NO_SLOT, 0
         sequence.run += 1

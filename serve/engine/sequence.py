@@ -12,6 +12,8 @@ NO_BLOCK = -1
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """A request inside the engine: its tokens, how far it has come, and what it holds."""
+
     request: Request
     tokens: list[int]  # the prompt, then the output so far
     constraint: Constraint | None
@@ -21,10 +23,11 @@ class Sequence:
     pending: int = 0  # steps in flight that are sampling its next tokens
     slot: int = NO_SLOT
     run: int = 0  # counts the times it has stopped running, to tell stale results
-    blocks: list[int] = field(default_factory=list)  # NO_BLOCK for those behind its window
-    block_keys: list[bytes] = field(default_factory=list)
-    num_announced: int = 0  # leading blocks that the workers know of
-    num_published: int = 0  # leading blocks that others may share
+    blocks: list[int] = field(default_factory=list)  # see `KVManager`; some may be NO_BLOCK
+    block_keys: list[bytes] = field(default_factory=list)  # of the leading entries of `blocks`
+    unannounced: list[int] = field(default_factory=list)  # entries that the workers do not know of
+    room: int = 0  # the position up to which its blocks let it compute
+    num_published: int = 0  # leading blocks of each table that others may share
     arrival: float = field(default_factory=time.monotonic)
     # Both are set at its first admission.
     num_cached_tokens: int = 0
@@ -32,7 +35,8 @@ class Sequence:
 
     @classmethod
     def start(cls, request: Request, constraint: Constraint | None) -> "Sequence":
-        tokens = request.prompt + request.output
+        """Samples share their prompt's list while they wait: it is copied on admission."""
+        tokens = request.prompt + request.output if request.output else request.prompt
         return cls(request, tokens, constraint, [] if request.score_prompt else None)
 
     @property

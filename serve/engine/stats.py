@@ -10,7 +10,7 @@ class Stats:
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0
-    blocks: int = 0
+    blocks: int = 0  # as users count them: one of these is a block of every cache group
     # Totals, which only grow:
     preemptions: int = 0
     prefix_queries: int = 0  # prompt tokens looked up in the cache

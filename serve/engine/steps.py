@@ -1,7 +1,7 @@
 """What passes between the engine and its workers.
 
 A running sequence holds one slot on the workers, which keep its tokens, parameters and block
-table. So a step names slots and positions, and carries only what has changed.
+tables. So a step names slots and positions, and carries only what has changed.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Step:
     evictions: list[int] = field(default_factory=list)
     restores: dict[int, bytes] = field(default_factory=dict)
     admissions: list[NewSequence] = field(default_factory=list)
-    # Flat triples of (slot, index in its block table, block), and of (slot, position, token).
+    # Flat triples of (slot, index * cache groups + group, block), and of (slot, position, token).
     new_blocks: list[int] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)
     # One entry for each sequence: compute `count` tokens from position `start`.

@@ -12,7 +12,7 @@ _BYTES_AT_ONCE = 2**25  # bounds the device memory that a copy takes
 
 
 class Blocks:
-    """A block's contents are its row of each of `tensors`, end to end."""
+    """Reads and writes the cache's blocks, each of which is one row of all of `tensors`."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, self._device = tensors, tensors[0].device

@@ -32,16 +32,18 @@ class Forward:
         kernels: Kernels,
         decoder: Decoder,
         caches: Sequence[LayerCache],
+        cache_groups: Sequence[int],
         slots: Slots,
         residual: Tensor,
         buckets: Sequence[Bucket],
         padding_run: int,
     ) -> None:
-        """`residual` has a row for each token of the largest step.
+        """Each layer has a cache and a group. `residual` has the rows of the largest step.
 
         Rows of padding form sequences of up to `padding_run` tokens, which fit the spare block.
         """
         self._kernels, self._decoder, self._caches, self._slots = kernels, decoder, caches, slots
+        self._groups, self._tables = cache_groups, slots.block_tables.unbind()
         self._decode_buckets = sorted(bucket for bucket in buckets if bucket.decoding)
         self._mixed_buckets = sorted(bucket for bucket in buckets if not bucket.decoding)
         self._padding_run = padding_run
@@ -118,7 +120,9 @@ class Forward:
         return self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
 
     def _pass(self, batch: Batch, logit_rows: LogitRows | None = None) -> Callable[[], Tensor]:
-        residual, batches = self._residual[: len(batch.slots)], [batch] * len(self._caches)
+        by_group = [replace(batch, block_tables=tables) for tables in self._tables]
+        batches = [by_group[group] for group in self._groups]
+        residual = self._residual[: len(batch.slots)]
         return partial(
             self._decoder.forward, self._kernels, batches, self._caches, residual, logit_rows
         )
@@ -139,7 +143,7 @@ class Forward:
         token_ids: Tensor,
         indices: Tensor | None = None,
     ) -> Batch:
-        """It is written to `token_ids`, and to `indices` or else to new memory."""
+        """The last layer's. It is written to `token_ids`, and to `indices` or to new memory."""
         at_positions, rope_rows, at_slots, query_starts = upload(
             self._slots.device,
             positions,
@@ -150,7 +154,7 @@ class Forward:
         )
         # Read on the device, where the previous step may not yet have written them.
         self._slots.read_tokens(at_slots, at_positions, into=token_ids)
-        runs, tables = counts.tolist(), self._slots.block_tables
+        runs, tables = counts.tolist(), self._tables[self._groups[-1]]
         kinds = 1 in runs, max(runs, default=0) > 1
         return Batch(token_ids, at_positions, rope_rows, at_slots, query_starts, tables, *kinds)
 

@@ -11,9 +11,9 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.kernels.protocol import CacheShape, Kernels, LayerCache
 from serve.models.decoder import Decoder
-from serve.models.sharding import split_heads
 from serve.workers.balancer import Balancer
 from serve.workers.blocks import Blocks
+from serve.workers.cache_groups import assign_lanes, group_layers
 from serve.workers.forward import Bucket, Forward
 from serve.workers.ragged import Ints, spread
 from serve.workers.sampler import Sampled, Sampler
@@ -22,6 +22,8 @@ from serve.workers.slots import Slots
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """This rank's weights, with all that running them needs but a KV cache."""
+
     kernels: Kernels
     decoder: Decoder
     max_length: int
@@ -29,22 +31,36 @@ class LoadedModel:
     cache_dtype: torch.dtype
     balancer: Balancer | None
 
+    @property
+    def cache_groups(self) -> list[int]:
+        """Of each of this rank's layers. A stage may have no layer of some groups."""
+        groups = group_layers(self.decoder.spec, self.decoder.mesh.stages)
+        return [groups[index] for index in self.decoder.layer_indices]
+
     def new_caches(self, blocks: int, block_size: int) -> tuple[list[LayerCache], Blocks]:
-        spec, mesh = self.decoder.spec, self.decoder.mesh
-        heads = split_heads(spec, mesh.rank, mesh.size)[1].count
-        shape = CacheShape(blocks, block_size, heads, spec.head_size, self.cache_dtype)
-        caches = [self.kernels.new_cache(shape) for _ in self.decoder.layers]
-        return caches, Blocks([t for cache in caches for t in self.kernels.cache_tensors(cache)])
+        """The cache of each layer, which those of other groups share, and all of their memory."""
+        lanes = assign_lanes(list(zip(self.decoder.cache_needs, self.cache_groups, strict=True)))
+        caches = {
+            lane: self.kernels.new_cache(
+                CacheShape(blocks, block_size, lane.kv_heads, lane.head_size, self.cache_dtype)
+            )
+            for lane in dict.fromkeys(lanes)
+        }
+        tensors = [t for cache in caches.values() for t in self.kernels.cache_tensors(cache)]
+        return [caches[lane] for lane in lanes], Blocks(tensors)
 
 
 class Runner:
-    """`submit` never reads from the device, so the next step can be planned while one runs."""
+    """Owns a KV cache, and turns each step into a forward pass and samples.
+
+    `submit` never reads from the device, so the next step can be planned while one runs.
+    """
 
     @torch.inference_mode()
     def __init__(self, model: LoadedModel, capacity: Capacity, eager: bool) -> None:
         kernels, decoder, spec = model.kernels, model.decoder, model.decoder.spec
         self._model, self._capacity = model, capacity
-        self._slots = Slots(capacity, model.max_length, spec.rope, kernels.device)
+        self._slots = Slots(capacity, model.max_length, spec.context, kernels.device)
         caches, self._blocks = model.new_caches(capacity.num_blocks + 1, capacity.block_size)
         max_tokens = capacity.max_num_batched_tokens
         self._max_sampled = min(max(capacity.max_num_seqs, capacity.cheap_tokens), max_tokens)
@@ -55,9 +71,9 @@ class Runner:
         ]
         shape = max([max_tokens, *(bucket.rows for bucket in self._buckets)]), spec.hidden_size
         residual = torch.zeros(shape, dtype=model.activation_dtype, device=kernels.device)
-        padding_run = min(capacity.block_size, model.max_length)
+        groups, padding_run = model.cache_groups, min(capacity.block_size, model.max_length)
         self._forward = Forward(
-            kernels, decoder, caches, self._slots, residual, self._buckets, padding_run
+            kernels, decoder, caches, groups, self._slots, residual, self._buckets, padding_run
         )
         self._sampler = Sampler(kernels, decoder, self._slots)
 

@@ -112,8 +112,9 @@ class Worker:
             self._runner = Runner(model, capacity, self._config.enforce_eager)
             self._runner.run_worst_case()
         most_needed = capacity.max_num_seqs * capacity.blocks_for(model.max_length)
-        num_blocks = self._memory.count_blocks(self._footprint.block_bytes, most_needed)
-        return replace(self._footprint, num_blocks=num_blocks)
+        groups = len(capacity.windows)  # tokens need a block of each
+        per_group = self._memory.count_blocks(groups * self._footprint.block_bytes, most_needed)
+        return replace(self._footprint, num_blocks=groups * per_group)
 
     def _start_runner(self, capacity: Capacity) -> Runner:
         assert self._model

@@ -3,6 +3,7 @@
 import ast
 import zlib
 from functools import partial
+from itertools import product
 
 from serve import SamplingParams
 from serve.engine.drafters import NgramDrafter, NgramSettings
@@ -49,6 +50,7 @@ class FakeExecutor:
     def __init__(self, capacity, depth, stages):
         self.capacity, self.depth, self.stages = capacity, depth, stages
         self.engine = None
+        self._groups = range(len(capacity.windows))
         self.steps = []
         self.in_flight = self.most_in_flight = 0
         self._cache, self._tables, self._tokens, self._requests = {}, {}, {}, {}
@@ -65,9 +67,10 @@ class FakeExecutor:
             for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True)
         ]
         self._write(runs)
-        for slot, run in runs:
-            for position in self._attended(run):
-                assert self._cache[self._cell(slot, position)] == self._content(slot, position)
+        for (slot, run), group in product(runs, self._groups):
+            for position in self._attended(run, group):
+                place = slot, group, position
+                assert self._cache[self._cell(*place)] == self._content(*place)
         scores = [self._score(*runs[entry]) for entry in step.scored]
         tokens = [token for entry in step.sampled for token in self._sample(step, entry)]
         self.in_flight += 1
@@ -94,9 +97,9 @@ class FakeExecutor:
             self._tokens[admission.slot] = admission.request.prompt + admission.output
             self._tables[admission.slot] = {}
         for i in range(0, len(step.new_blocks), 3):
-            slot, index, block = step.new_blocks[i : i + 3]
+            slot, entry, block = step.new_blocks[i : i + 3]
             assert 0 <= block < self.capacity.num_blocks
-            self._tables[slot][index] = block
+            self._tables[slot][entry] = block
         for i in range(0, len(step.new_tokens), 3):
             self._store(*step.new_tokens[i : i + 3])
 
@@ -104,8 +107,9 @@ class FakeExecutor:
         assert position <= len(self._tokens[slot])
         self._tokens[slot][position : position + 1] = [token]
 
-    def _attended(self, run):
-        first = run.start - self.capacity.window + 1 if self.capacity.window else 0
+    def _attended(self, run, group):
+        window = self.capacity.windows[group]
+        first = run.start - window + 1 if window else 0
         return [p for p in range(run.stop) if p >= first or p < self.capacity.pinned]
 
     def _write(self, runs):
@@ -113,22 +117,22 @@ class FakeExecutor:
         newcomers = {admission.slot for admission in self.steps[-1].admissions}
         written = set()
         for slot, run in runs:
-            for position in run:
-                cell = self._cell(slot, position)
+            for group, position in product(self._groups, run):
+                cell = self._cell(slot, group, position)
                 assert cell not in written
                 written.add(cell)
-                self._cache[cell] = self._content(slot, position)
+                self._cache[cell] = self._content(slot, group, position)
                 for other in self.engine.scheduler.running.values():
                     if other.slot != slot and cell[0] in other.blocks:
                         assert other.slot in newcomers
 
-    def _cell(self, slot, position):
+    def _cell(self, slot, group, position):
         index, offset = divmod(position, self.capacity.block_size)
-        return self._tables[slot][index], offset
+        return self._tables[slot][index * len(self._groups) + group], offset
 
-    def _content(self, slot, position):
+    def _content(self, slot, group, position):
         assert position < len(self._tokens[slot])
-        return digest(self._tokens[slot][: position + 1]), self._requests[slot].cache_salt
+        return digest(self._tokens[slot][: position + 1]), self._requests[slot].cache_salt, group
 
     def _score(self, slot, run):
         prompt = self._requests[slot].prompt
@@ -148,8 +152,8 @@ class FakeExecutor:
 def make_engine(
     blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True, stages=1, **options
 ):
-    window, pinned = options.pop("window", None), options.pop("pinned", 0)
-    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), window, pinned)
+    windows, pinned = options.pop("windows", (None,)), options.pop("pinned", 0)
+    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), windows, pinned)
     executor = FakeExecutor(capacity, depth, stages)
     executor.engine = Engine(executor, caching, **options)
     return executor.engine

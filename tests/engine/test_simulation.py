@@ -51,9 +51,9 @@ class Simulation:
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
-        depth = rng.randint(1, 3)
+        depth, windows = rng.randint(1, 3), self.draw_windows()
         self.options = {
-            "blocks": rng.randint(4, 14),
+            "blocks": rng.randint(4 * len(windows), 14 * len(windows)),
             "block_size": rng.choice([1, 2, 4]),
             "seqs": rng.randint(1, 6),
             "budget": rng.choice([1, 3, 7, 64]),
@@ -61,7 +61,7 @@ class Simulation:
             "stages": rng.choice([1, depth]),
             "caching": rng.random() < 0.8,
             "new_drafter": rng.choice([None, WITH_DRAFTS]),
-            "window": rng.choice([None, None, 1, 3, 8]),
+            "windows": windows,
             "pinned": rng.choice([0, 1, 4]),
         }
         self.tiered = rng.random() < 0.5
@@ -85,6 +85,9 @@ class Simulation:
             if len(self.requests) == REQUESTS and not busy and not self.dispatcher.num_unassigned:
                 return
         raise AssertionError("it did not end")
+
+    def draw_windows(self):
+        return tuple(self.rng.choices([None, None, 1, 3, 8], k=self.rng.choice([1, 1, 2, 3])))
 
     def new_engine(self):
         return make_engine(**self.options)
@@ -213,7 +216,8 @@ def check_accounts(engine):
     assert pool.num_free == pool.num_blocks - len(held)
     for sequence in running:
         assert sequence.pending or sequence.computed < len(sequence.tokens)
-        hashed = len(sequence.block_keys) * engine.executor.capacity.block_size
+        capacity = engine.executor.capacity
+        hashed = len(sequence.block_keys) // len(capacity.windows) * capacity.block_size
         assert hashed <= len(sequence.tokens)
 
 
