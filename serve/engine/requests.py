@@ -23,7 +23,7 @@ class Request:
     score_prompt: bool  # whether to return the prompt's logprobs
     long_rope: bool  # see `Context.is_long`
     cache_salt: bytes  # blocks are shared only between requests with the same salt
-    priority: int = 0  # lower leaves the queue sooner
+    priority: int = 0  # lower is more urgent: it leaves the queue sooner, and preempts
     grammar: str | None = None  # what its `Constraint` is compiled from
     output: list[int] = field(default_factory=list)  # from an engine that has since died
     caller: int = 0  # the same for all the prompts and samples of one call; callers take turns

@@ -4,8 +4,10 @@ There are no phases. A sequence has known tokens and computed tokens, and a step
 budget on closing that gap. Prefill, chunked prefill, prefix hits and decode are all this rule.
 """
 
+import math
 import time
 from collections.abc import Callable
+from operator import attrgetter
 
 from serve.engine.cache.manager import KVManager
 from serve.engine.drafters import Drafter
@@ -18,9 +20,14 @@ from serve.engine.waiting import WaitingQueue
 from serve.outputs import FinishReason
 
 _NO_TOKEN_ERROR = "No token can follow: the logits were not finite, or a grammar grew too costly."
+_MAX_OVERTAKES = 16  # admissions that pass less urgent sequences, before one of those is promoted
+_PROMOTED = -math.inf  # a priority above any request's
+_priority = attrgetter("priority")
 
 
 class Scheduler:
+    """Gives sequences slots, blocks and tokens of each step, and applies the results."""
+
     def __init__(
         self, kv: KVManager, pipelined: bool, new_drafter: Callable[[], Drafter] | None
     ) -> None:
@@ -31,6 +38,7 @@ class Scheduler:
         self.weight_version = "default"
         self._pipelined, self._new_drafter = pipelined, new_drafter
         self._free_slots = list(reversed(range(kv.capacity.max_num_seqs)))
+        self._overtakes = 0
 
     def add(self, request: Request, constraint: Constraint | None) -> None:
         sequence = Sequence.start(request, constraint)
@@ -53,6 +61,7 @@ class Scheduler:
     def schedule(self, budget: int) -> Plan | None:
         """Spend one token budget: running sequences first, then the queue, then guesses."""
         plan = Plan(budget)
+        self._preempt_for_queue(budget)
         preemptions = self.totals.preemptions
         self._advance_running(plan)
         if self.totals.preemptions == preemptions:  # otherwise admitting would only evict again
@@ -79,14 +88,34 @@ class Scheduler:
             row += 1 + len(draft)
         return updates
 
-    def _advance_running(self, plan: Plan) -> None:
-        for sequence in list(self.running.values()):
-            if not plan.budget or sequence.slot == NO_SLOT:  # it was preempted, as were the rest
+    def _preempt_for_queue(self, budget: int) -> None:
+        """Stop less urgent sequences until the first in the queue has a slot, blocks and tokens."""
+        while self.waiting and self.running:
+            first, victim = self.waiting.first(), self._least_urgent()
+            if victim.priority <= first.priority:
                 return
-            if (not sequence.pending or self._may_run_ahead(sequence)) and self._make_room(
-                sequence, plan.budget
-            ):
+            spends_the_step = (
+                len(victim.tokens) - victim.computed > budget
+                or len(self._ready()) >= self.kv.capacity.max_num_batched_tokens
+            )
+            if self._free_slots and not spends_the_step and self.kv.has_room_for(first):
+                return
+            self._preempt(victim)
+
+    def _advance_running(self, plan: Plan) -> None:
+        ready = self._ready()
+        if len(set(map(_priority, self.running.values()))) > 1:
+            # Then a victim may come earlier in the step, and once it is planned it cannot give way.
+            for sequence in sorted(ready, key=_priority):
+                if sequence.slot != NO_SLOT:
+                    self._make_room(sequence, 1)
+        for sequence in ready:
+            if plan.budget and sequence.slot != NO_SLOT and self._make_room(sequence, plan.budget):
                 self._advance(sequence, plan)
+
+    def _ready(self) -> list[Sequence]:
+        running = self.running.values()
+        return [each for each in running if not each.pending or self._may_run_ahead(each)]
 
     def _may_run_ahead(self, sequence: Sequence) -> bool:
         """Whether its next step can be planned before we know the token that is on the way."""
@@ -97,24 +126,33 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence, budget: int) -> bool:
-        """The newest sequence gives way, so the oldest always advances."""
+        """Others give way, so the oldest of the most urgent always advances."""
         wanted = min(len(sequence.tokens) + sequence.pending - sequence.computed, budget)
         while not self.kv.reserve(sequence, wanted):
-            newest = next(reversed(self.running.values()))
-            # Its tokens in flight are dropped. Sampling is stateless, so they will come again.
-            self._stop(newest)
-            self.waiting.add(newest)
-            self.totals.preemptions += 1
-            if newest is sequence:
+            self._preempt(victim := self._least_urgent())
+            if victim is sequence:
                 return False
         return True
 
+    def _least_urgent(self) -> Sequence:
+        """The newest among equals."""
+        return max(reversed(self.running.values()), key=_priority)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its tokens in flight are dropped. Sampling is stateless, so they will come again."""
+        self._stop(sequence)
+        self.waiting.add(sequence)
+        self.totals.preemptions += 1
+
     def _admit_waiting(self, plan: Plan) -> None:
         while self.waiting and self._free_slots and plan.budget:
+            if self._overtakes >= _MAX_OVERTAKES and self.waiting.has_less_urgent:
+                self._promote()
             sequence = self.waiting.first()
             if not self.kv.admit(sequence):
                 return
-            self.waiting.discard(sequence.request.id)
+            self._overtakes += self.waiting.has_less_urgent
+            self.waiting.take(sequence)
             self.running[sequence.request.id] = sequence
             sequence.slot = self._free_slots.pop()
             if not sequence.run:
@@ -125,6 +163,14 @@ class Scheduler:
                 self.totals.prefix_hits += sequence.computed
             plan.admit(sequence)
             self._advance(sequence, plan)
+
+    def _promote(self) -> None:
+        """Make one outranked sequence at a time the most urgent of all, so that none starves."""
+        self._overtakes = 0
+        if _PROMOTED not in map(_priority, (self.waiting.first(), *self.running.values())):
+            self.waiting.take(sequence := self.waiting.longest_outranked())
+            sequence.priority = _PROMOTED
+            self.waiting.add(sequence)
 
     def _advance(self, sequence: Sequence, plan: Plan) -> None:
         plan.advance(sequence)

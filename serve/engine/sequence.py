@@ -18,6 +18,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output so far
     constraint: Constraint | None
     prompt_logprobs: list[TokenLogprobs] | None  # so far; None if not wanted, or delivered
+    priority: float  # its request's, unless it has been promoted
     drafter: Drafter | None = None
     computed: int = 0  # positions whose KV is written, or will be by a step in flight
     pending: int = 0  # steps in flight that are sampling its next tokens
@@ -37,7 +38,9 @@ class Sequence:
     def start(cls, request: Request, constraint: Constraint | None) -> "Sequence":
         """Samples share their prompt's list while they wait: it is copied on admission."""
         tokens = request.prompt + request.output if request.output else request.prompt
-        return cls(request, tokens, constraint, [] if request.score_prompt else None)
+        return cls(
+            request, tokens, constraint, [] if request.score_prompt else None, request.priority
+        )
 
     @property
     def output(self) -> list[int]:

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import pytest
+
 from serve import SamplingParams
 from serve.cluster.dispatcher import Dispatcher
 from serve.config import Config
@@ -16,9 +18,10 @@ from serve.engine.sequence import NO_BLOCK
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
 from serve.models.mesh import Mesh
+from serve.workers.cache_groups import group_windows
 from serve.workers.protocol import AllocateCache, LoadWeights
 from serve.workers.worker import Worker
-from tests.checkpoints import save_model
+from tests.checkpoints import save_hybrid, save_model
 from tests.engine.fake_executor import (
     VOCABULARY,
     WITH_DRAFTS,
@@ -79,12 +82,27 @@ class Simulation:
                 for request in requests:
                     self.engines[replica].add(request, NoRepeats() if request.grammar else None)
             for replica, engine in self.engines.items():
-                self.updates += self.dispatcher.record(replica, engine.step())
+                self.updates += self.dispatcher.record(replica, self.step(engine))
                 check_accounts(engine)
             busy = any(each.busy or each.paused for each in self.engines.values())
             if len(self.requests) == REQUESTS and not busy and not self.dispatcher.num_unassigned:
                 return
         raise AssertionError("it did not end")
+
+    def step(self, engine):
+        scheduler = engine.scheduler
+        runs = {each: each.run for each in scheduler.running.values()}
+        urgent = scheduler.waiting.first().priority if scheduler.waiting else 9
+        updates = engine.step()
+        self.seen["preemptions for priority"] += any(
+            each.priority > urgent and each.run > runs.get(each, each.run)
+            for each in scheduler.waiting
+        )
+        self.seen["promotions"] += any(
+            each.priority != each.request.priority and each not in runs
+            for each in scheduler.running.values()
+        )
+        return updates
 
     def draw_windows(self):
         return tuple(self.rng.choices([None, None, 1, 3, 8], k=self.rng.choice([1, 1, 2, 3])))
@@ -117,7 +135,8 @@ class Simulation:
             stop=rng.choice([(), (), (0,)]),
             score=rng.random() < 0.2,
             salt=rng.choice([b"", b"", b"other"]),
-            priority=rng.choice([0, 0, -1]),
+            priority=rng.choice([0, 0, 0, -1, 1]),
+            caller=rng.randrange(4),
             grammar=rng.choice([None, None, None, "no repeats"]),
         )
         request = replace(request, params=PARAMS)
@@ -164,7 +183,9 @@ class Simulation:
                 continue
             assert got == expected
             assert [bool(u.finish_reason) for u in own] == [False] * (len(own) - 1) + [True]
-            self.seen["beyond the pool"] += request.max_length > engine.executor.capacity.tokens
+            beyond = request.max_length > engine.executor.capacity.tokens
+            self.seen["beyond the pool"] += beyond
+            self.seen["beyond it with a full group"] += beyond and None in self.options["windows"]
 
 
 class RealSimulation(Simulation):
@@ -177,17 +198,20 @@ class RealSimulation(Simulation):
             quantization=rng.choice([None, "int8", "int4"]),
             kv_cache_dtype=rng.choice(["auto", "int8"]),
             enforce_eager=rng.random() < 0.3,
+            attention_window=rng.choice([None, None, 1, 3, 8]),
         )
         self.alone = None
         super().__init__(seed)
 
+    def draw_windows(self):
+        return group_windows(describe_model(self.config).spec, stages=1)
+
     def new_engine(self, **changes):
         fake = make_engine(**self.options | changes).executor
-        window, pinned = fake.capacity.window, fake.capacity.pinned
+        window, pinned = self.config.attention_window, fake.capacity.pinned
         config = replace(
             self.config,
             block_size=fake.capacity.block_size,
-            attention_window=window,
             attention_sinks=(window and pinned) or None,
         )
         worker = Worker(config, CpuKernels(1), Mesh())
@@ -237,11 +261,19 @@ def simulate(new_simulation, schedules):
 
 def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
     seen = simulate(Simulation, 250 * MORE)
-    assert len(seen) == 10
+    assert len(seen) == 13
     assert min(seen.values()) > 20, seen
 
 
-def test_a_real_model_gives_every_request_its_solo_bits(tmp_path):
-    folder = save_model(tmp_path, "mixtral")
-    seen = simulate(partial(RealSimulation, folder=folder), 12 * MORE)
+@pytest.mark.parametrize(
+    ("save", "schedules"),
+    [
+        (partial(save_model, family="mixtral"), 12),
+        (partial(save_hybrid, pattern="WWF", window=5), 6),
+    ],
+    ids=["experts", "cache groups"],
+)
+def test_a_real_model_gives_every_request_its_solo_bits(tmp_path, save, schedules):
+    folder = save(tmp_path)
+    seen = simulate(partial(RealSimulation, folder=folder), schedules * MORE)
     assert all(seen[event] for event in ("preemptions", "accepted drafts", "restores", "deaths"))

@@ -1,0 +1,126 @@
+"""Who gets the next slot: callers take turns, urgency preempts, and nobody starves."""
+
+from itertools import count
+
+import pytest
+
+from tests.engine.fake_executor import make_engine, make_request, output_of, run, solo_output
+from tests.engine.test_scheduling import computed_tokens, prompt
+
+
+def admitted(engine):
+    return [each.request.id for step in engine.executor.steps for each in step.admissions]
+
+
+def add_many(engine, ids, **fields):
+    requests = [make_request(id_, prompt(4, seed=id_), **fields) for id_ in ids]
+    for request in requests:
+        engine.add(request)
+    return requests
+
+
+def steps(engine, number):
+    return [update for _ in range(number) for update in engine.step()]
+
+
+def test_a_new_caller_gets_the_next_free_slot_beside_2000_prompts():
+    engine = make_engine(seqs=4)
+    add_many(engine, range(2000), caller=1)
+    steps(engine, 10)
+    started = len(admitted(engine))
+    add_many(engine, [2000], caller=2)
+    steps(engine, 10)
+    assert admitted(engine)[started : started + 2] == [2000, started]
+    assert engine.stats.preemptions == 0
+
+
+def test_slots_go_round_the_callers_and_each_keeps_its_order():
+    engine = make_engine(seqs=1)
+    for caller, size in enumerate([4, 2, 3]):
+        add_many(engine, range(10 * caller, 10 * caller + size), caller=caller)
+    run(engine)
+    assert admitted(engine) == [0, 10, 20, 1, 11, 21, 2, 22, 3]
+
+
+def test_one_caller_keeps_its_order_however_it_adds_and_aborts():
+    engine = make_engine(seqs=2)
+    for start in range(0, 30, 5):
+        add_many(engine, range(start, start + 5))
+        engine.abort(start + 4)
+        steps(engine, 3)
+    run(engine)
+    assert admitted(engine) == [id_ for id_ in range(30) if id_ % 5 != 4]
+
+
+def test_an_endless_stream_of_new_callers_does_not_starve_a_large_one():
+    engine, ids = make_engine(seqs=1), count(100)
+    add_many(engine, range(4), caller=0, max_tokens=1)
+    for _ in range(100):
+        for id_ in next(ids), next(ids):  # twice as many as are served
+            add_many(engine, [id_], caller=id_, max_tokens=1)
+        engine.step()
+    assert set(range(4)) < set(admitted(engine))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(
+    "scarce", [{"seqs": 4}, {"blocks": 24}, {"budget": 4}], ids=["slots", "blocks", "tokens"]
+)
+def test_a_more_urgent_request_preempts_at_once_and_changes_no_output(scarce, depth):
+    engine = make_engine(depth=depth, **scarce)
+    requests = add_many(engine, range(4), max_tokens=60)
+    updates = steps(engine, 16)
+    assert (engine.stats.running, engine.stats.preemptions) == (4, 0)
+    engine.add(urgent := make_request(9, prompt(30, seed=9), priority=-100))
+    updates += steps(engine, 1 + ("blocks" in scarce))  # the others may take a block first
+    assert admitted(engine)[4] == 9
+    assert 1 <= engine.stats.preemptions <= 1 + ("blocks" in scarce)
+    updates += run(engine)
+    for request in *requests, urgent:
+        assert output_of(updates, request.id) == solo_output(request)
+
+
+@pytest.mark.parametrize(("seqs", "priority"), [(4, 0), (4, 1), (5, -1)])
+def test_nothing_is_preempted_for_an_equal_or_if_there_is_room(seqs, priority):
+    engine = make_engine(seqs=seqs)
+    add_many(engine, range(4), max_tokens=20)
+    steps(engine, 3)
+    run(engine, make_request(9, prompt(4), priority=priority))
+    assert engine.stats.preemptions == 0
+
+
+def test_an_urgent_request_passes_a_long_prompt_which_loses_no_work():
+    engine = make_engine(budget=8)
+    engine.add(make_request(0, prompt(200), max_tokens=1))
+    steps(engine, 5)
+    engine.add(make_request(1, prompt(4, seed=1), max_tokens=1, priority=-1))
+    assert [update.id for update in engine.step()] == [1]
+    run(engine)
+    assert computed_tokens(engine) == 204
+
+
+def test_when_blocks_run_out_the_less_urgent_gives_way_though_it_is_older():
+    engine = make_engine(blocks=8)
+    add_many(engine, [0], max_tokens=28)
+    engine.step()
+    updates = run(engine, make_request(1, prompt(4, seed=1), max_tokens=28, priority=-1))
+    assert [update.id for update in updates if update.finish_reason] == [1, 0]
+    assert admitted(engine) == [0, 1, 0]
+
+
+@pytest.mark.parametrize("seqs", [1, 4])
+@pytest.mark.parametrize("pause", [0, 1], ids=["a flood", "preempted in each lull"])
+def test_endless_urgent_requests_starve_nobody(seqs, pause):
+    """Without a prefix cache, a prompt that is preempted again and again would never end."""
+    engine, ids = make_engine(seqs=seqs, budget=8, caching=False), count(100)
+    patient = [make_request(i, prompt(40, seed=i), priority=i) for i in range(3)]
+    for request in patient:
+        engine.add(request)
+    updates = []
+    for _ in range(200):
+        for id_ in [next(ids) for _ in range(1 if pause else 3)]:
+            add_many(engine, [id_], max_tokens=1, priority=-id_, caller=id_)
+        updates += steps(engine, 1 + pause)
+        assert sum(each.priority < -(10**6) for each in engine.scheduler.running.values()) <= 1
+    assert [output_of(updates, each.id) for each in patient] == list(map(solo_output, patient))
+    assert sum(update.id >= 100 for update in updates) > 150
