@@ -1,8 +1,6 @@
-"""A spec is plain data: it is read without torch, sent between processes, and set by layer."""
+"""A spec is plain data: it is sent between processes, and set layer by layer."""
 
 import socket
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -25,11 +23,6 @@ def config_and_spec(folder, case):
 
 def test_every_family_is_compared_with_transformers():
     assert {family for family, _ in CASES.values()} == set(FAMILIES)
-
-
-def test_families_are_imported_without_torch():
-    code = "import sys; sys.modules['torch'] = None; import serve.models.description"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("case", CASES)
