@@ -133,6 +133,22 @@ def test_echo_streams_the_prompt_first_with_offsets_into_the_text(server):
             assert token in ("<s>", "</s>", "\ufffd") or choice.text.startswith(token, offset)
 
 
+def test_a_long_echo_has_the_python_apis_logprobs_in_every_choice(server, llm):
+    prompt = random_prompt(150)
+    [result] = llm.generate(prompt, SamplingParams(prompt_logprobs=3, max_tokens=1))
+    pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    expected = [None, *(entry[token].logprob for token, entry in pairs)]
+    fields = {"prompt": result.prompt_token_ids, "echo": True, "logprobs": 3, "n": 2, "seed": 1}
+    fields |= {"max_tokens": 70, "extra_body": {"ignore_eos": True}}
+    chunks = [chunk.choices[0] for chunk in complete(server, **fields, stream=True)]
+    for choice in complete(server, **fields).choices:
+        assert choice.logprobs.token_logprobs[:150] == expected
+        parts = [part.logprobs.to_dict() for part in chunks if part.index == choice.index]
+        for name, column in choice.logprobs.to_dict().items():
+            assert len(column) == 220
+            assert [item for part in parts for item in part[name]] == column
+
+
 def test_token_ids_and_prompt_logprobs_are_returned_on_request(server, llm):
     extra = {"return_token_ids": True, "prompt_logprobs": 1}
     params = SamplingParams(temperature=0, max_tokens=9, prompt_logprobs=1)

@@ -20,6 +20,7 @@ from serve.config import Config
 from serve.engine.requests import Capacity, TokenLogprobs, Update
 from serve.errors import RequestError, StartupError
 from serve.models.description import describe_model
+from serve.text import dialects
 from serve.text.chat_template import ChatTemplate
 from serve.text.frontend import Frontend
 from serve.text.grammar import Grammars
@@ -137,6 +138,46 @@ def test_the_template_picks_the_format_of_calls(either, sign):
     choice = either.answer(tokens, sign=sign, tools=TOOLS)
     assert summary(choice) == ("Hm 🌶", None, [("find", '{"id":42}'), ("now", "{}")], "tool_calls")
     assert len({call.id for call in choice.message.tool_calls}) == 2
+
+
+NEW_FORMAT = """
+from serve.text.dialects.base import CallDialect
+from serve.text.dialects.think import TaggedThoughts
+
+
+class NameThenArguments(CallDialect):
+    def tags(self, tools):
+        return ("[TOOL_CALLS]",)
+
+    def parse(self, scanner, tools):
+        yield from scanner.copy_until(["[TOOL_CALLS]"], scanner.add_text)
+        while (yield from scanner.accept("[TOOL_CALLS]")):
+            name = []
+            yield from scanner.copy_until(["[ARGS]"], name.append)
+            yield from scanner.accept("[ARGS]")
+            scanner.open_call("".join(name))
+            yield from scanner.copy_until(["[TOOL_CALLS]"], scanner.add_arguments)
+
+    def grammar(self, tools, answer, tokens):
+        return answer
+
+    def write(self, calls):
+        raise NotImplementedError
+
+
+CALLS = NameThenArguments(signs=("[ARGS]",))
+THOUGHTS = TaggedThoughts(signs=("[THINK]",), begin="[THINK]", end="[/THINK]")
+"""
+
+
+def test_a_new_format_is_one_new_file(model, tmp_path, monkeypatch, request):
+    (tmp_path / "made_up.py").write_text(NEW_FORMAT)
+    monkeypatch.setattr(dialects, "__path__", [*dialects.__path__, str(tmp_path)])
+    dialects._dialects.cache_clear()
+    request.addfinalizer(dialects._dialects.cache_clear)
+    tokens = model.ids('[THINK]Hm[/THINK]So[TOOL_CALLS]find[ARGS]{"id":42}[TOOL_CALLS]now[ARGS]{}')
+    choice = model.answer(tokens, sign="[THINK] [TOOL_CALLS] [ARGS]", tools=TOOLS)
+    assert summary(choice) == ("Hm", "So", [("find", '{"id":42}'), ("now", "{}")], "tool_calls")
 
 
 @pytest.mark.parametrize("text", ["", "访问🌶 <tool"])
