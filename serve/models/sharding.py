@@ -54,10 +54,6 @@ def split_features(size: int, rank: int, ranks: int) -> Share:
     return Share(size, share.start, min(share.stop, size))
 
 
-def split_heads(spec: ModelSpec, rank: int, ranks: int) -> tuple[None, Share]:
-    return None, Share.whole(spec.cache_needs(rank, ranks)[0].kv_heads)
-
-
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """Consecutive layers for each stage, as near to equal in cost as cuts between them allow."""
     hidden, count = spec.hidden_size, len(spec.layers)

@@ -124,14 +124,6 @@ class ModelSpec:
         in_layers = sum(part.num_weights(self.hidden_size) for part in parts)
         return tables * self.vocab_size * self.hidden_size + in_layers
 
-    @property
-    def rope(self) -> Context:
-        return self.context
-
-    @property
-    def head_size(self) -> int:
-        return self.cache_needs()[0].head_size
-
     def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:
         """Of every layer, on one of the `ranks` that split it."""
         return [layer.mixer.cache_need(rank, ranks) for layer in self.layers]

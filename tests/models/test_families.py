@@ -1,12 +1,24 @@
 """Every family and RoPE type against transformers, through chunked prefill and decode."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
+import transformers
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 from serve import LLM, SamplingParams
-from tests.checkpoints import answer, assert_matches_oracle, load_oracle, random_prompt, save_model
+from serve.models import families
+from serve.models.families import llama
+from tests.checkpoints import (
+    SHAPE,
+    answer,
+    assert_matches_oracle,
+    load_oracle,
+    random_prompt,
+    save_model,
+)
 
 GREEDY = SamplingParams(
     temperature=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3
@@ -99,6 +111,30 @@ def check(folder, back_ends=("reference", "cpu"), lengths=(90, 9)):
 def test_family_matches_transformers(tmp_path, name):
     family, config = FAMILIES[name]
     check(save_model(tmp_path, family, **config))
+
+
+def test_heads_their_size_and_rope_may_differ_by_layer(tmp_path, monkeypatch):
+    """The oracle is a Llama whose second attention comes from another Llama."""
+    fields = SHAPE | heads(3, 3, 40, True) | {"rope_parameters": dict(ROPES["linear"])}
+    other = transformers.LlamaConfig(**fields, attn_implementation="sdpa")
+    oracle, rotary = load_oracle(save_model(tmp_path)), LlamaRotaryEmbedding(other)
+    oracle.model.layers[1].self_attn = attention = LlamaAttention(other, layer_idx=1)
+    for weight in attention.parameters():
+        weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
+    oracle.save_pretrained(tmp_path)
+
+    def rotate_its_own_way(_, args, kwargs):
+        angles = rotary(kwargs["hidden_states"], kwargs["position_ids"])
+        return args, kwargs | {"position_embeddings": angles}
+
+    def read(config):
+        spec = llama.read(config)
+        return replace(spec, layers=(spec.layers[0], llama.read(other).layers[1]))
+
+    attention.register_forward_pre_hook(rotate_its_own_way, with_kwargs=True)
+    monkeypatch.setitem(families.FAMILIES, "llama", replace(llama.FAMILY, read=read))
+    with LLM(tmp_path, kv_cache_dtype="float32", max_num_batched_tokens=23) as llm:
+        assert_matches_oracle(oracle, llm.generate(random_prompt(50), GREEDY, use_tqdm=False)[0])
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe"])
