@@ -24,6 +24,8 @@ def _option(default: Any, description: str) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    """The engine's options, each checked against its annotation. Numbers must be positive."""
+
     model: str
     revision: str | None = _option(None, "branch, tag or commit of a hub model")
     load_format: Literal["auto", "dummy"] = _option("auto", "dummy gives random weights")
@@ -42,8 +44,10 @@ class Config:
         None, "store weights in fewer bits, converting them while loading"
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int16", "int8"] = _option(
-        "auto",
-        "precision of the KV cache; auto is 16 bits; float32 also turns off fixed point on a CPU",
+        "auto", "precision of the KV cache; auto is 16 bits; float32 also turns off fixed_point"
+    )
+    fixed_point: bool = _option(
+        True, "on x86, multiply 16-bit weights and KV as integers, which is faster than as floats"
     )
     kv_cache_memory_bytes: int | None = _option(
         None, "size of the KV cache; by default it follows free memory"

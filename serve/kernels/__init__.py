@@ -1,1 +1,1 @@
-"""One Protocol of kernels, and the back ends that implement it."""
+"""The Protocols of the kernels, and the back ends that implement them."""

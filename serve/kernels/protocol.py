@@ -6,17 +6,22 @@ batch. Kernels take contiguous tensors on the back end's device, and indices are
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, NewType, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from serve.kernels.quantization import Quantized
 
-# Each is laid out as its back end likes, and only that back end looks inside.
-Linear: TypeAlias = Any
-Experts: TypeAlias = Any
-LayerCache: TypeAlias = Any
+# A back end has types of its own for packed weights and for caches, laid out as it likes.
+LinearT = TypeVar("LinearT")
+CacheT = TypeVar("CacheT")
+ExpertsT = TypeVar("ExpertsT")
+
+# Everyone else holds them under these names, and cannot look inside.
+Linear = NewType("Linear", object)
+LayerCache = NewType("LayerCache", object)
+Experts = NewType("Experts", object)
 
 Weight: TypeAlias = Tensor | Quantized
 
@@ -40,6 +45,8 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
+    """The size and precision of one layer's KV cache."""
+
     blocks: int
     block_size: int
     heads: int
@@ -49,13 +56,15 @@ class CacheShape:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
+    """An RMSNorm over a whole row."""
+
     weight: Tensor  # [width], float32
     epsilon: float
 
 
 @dataclass(frozen=True, slots=True)
 class QKNorm:
-    """A weight as long as a head normalises each head; one as long as all heads, the whole row."""
+    """An RMSNorm of queries and keys, over each stretch that is as long as its weight."""
 
     query: Tensor  # float32
     key: Tensor  # float32
@@ -63,6 +72,8 @@ class QKNorm:
 
 
 class Routing(NamedTuple):
+    """The experts that each token goes to, and their shares of its result."""
+
     experts: Tensor  # [tokens, top_k], the likeliest first and the lower index among equals
     weights: Tensor  # [tokens, top_k], float32
 
@@ -118,13 +129,15 @@ class Draws:
 
 
 class TopLogprobs(NamedTuple):
+    """The logprobs of one given token in each row, and of the likeliest."""
+
     token_ids: Tensor  # [rows, 1 + count]: the given token, then the likeliest in order
     logprobs: Tensor  # [rows, 1 + count], float32
     ranks: Tensor  # [rows], of the given token, from 1
 
 
 class Collectives(Protocol):
-    """Among the ranks that split a layer."""
+    """Joins the results of the ranks that split a layer."""
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace `x` by its sum over the ranks."""
@@ -133,15 +146,11 @@ class Collectives(Protocol):
         """Every rank's columns, side by side."""
 
 
-class Kernels(Protocol):
-    name: str  # back ends of one name give the same bits
-    device: torch.device
+class ProductKernels(Protocol[LinearT]):
+    """Packs weights, and multiplies by them."""
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> LinearT:
         """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""
-
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
-        """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
 
     def weight_bits(self, weights: torch.dtype) -> int:
         """The bits that one weight of this type takes once it is packed."""
@@ -149,30 +158,29 @@ class Kernels(Protocol):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Of the tensors that kernels pass on, for a model with such weights."""
 
+    def embed(self, token_ids: Tensor, table: LinearT, first_id: int, scale: float) -> Tensor:
+        """Rows of a packed weight that starts at `first_id`, times `scale`. Other ids give 0."""
+
+    def linear(self, x: Tensor, weight: LinearT) -> Tensor:
+        """x W' + b, or silu(gate) * up if the weight is gated."""
+
+    def logits(self, hidden: Tensor, head: LinearT) -> Tensor:
+        """`linear` with a float32 result."""
+
+
+class AttentionKernels(Protocol[CacheT]):
+    """Keeps keys and values in blocks, and attends to them."""
+
     def cache_dtypes(self, weights: torch.dtype) -> Sequence[torch.dtype]:
         """What the KV cache of such a model may hold, the default first."""
 
-    def new_cache(self, shape: CacheShape) -> LayerCache: ...
+    def new_cache(self, shape: CacheShape) -> CacheT: ...
 
-    def cache_tensors(self, cache: LayerCache) -> Sequence[Tensor]:
+    def cache_tensors(self, cache: CacheT) -> Sequence[Tensor]:
         """Views of all its memory, each as [blocks, bytes] of uint8, to save and restore blocks."""
 
-    def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
-        """Rows of a packed weight that starts at `first_id`, times `scale`. Other ids give 0."""
-
-    def linear(self, x: Tensor, weight: Linear) -> Tensor:
-        """x W' + b, or silu(gate) * up if the weight is gated."""
-
-    def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
-    ) -> Tensor:
-        """Add `scale * update` to `residual` in place, and return what is stored, normalised."""
-
-    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
-        """Add `sigmoid(gate) * x` to `total` in place. `gate` is [tokens, 1]."""
-
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: CacheT, batch: Batch
     ) -> Tensor:
         """Normalise and rotate queries and keys, cache the keys and values, return the queries.
 
@@ -184,7 +192,7 @@ class Kernels(Protocol):
     def attention(
         self,
         queries: Tensor,
-        cache: LayerCache,
+        cache: CacheT,
         batch: Batch,
         scale: float,
         window: int | None,
@@ -195,10 +203,17 @@ class Kernels(Protocol):
         A block that lies between the two may have passed to another sequence.
         """
 
+
+class ExpertKernels(Protocol[ExpertsT]):
+    """Routes tokens to experts, and mixes what those make of them."""
+
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertsT:
+        """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
         """Weights are a softmax over all experts, or over the chosen ones if renormalised."""
 
-    def experts(self, x: Tensor, weights: Experts, routing: Routing, placement: Tensor) -> Tensor:
+    def experts(self, x: Tensor, weights: ExpertsT, routing: Routing, placement: Tensor) -> Tensor:
         """The weighted sum of each token's experts, added in the routing's order.
 
         `placement` gives each expert's index in `weights`, or -1 for one that another rank has.
@@ -206,6 +221,22 @@ class Kernels(Protocol):
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
         """Add the number of tokens routed to each expert to `counts`, [experts] of int32."""
+
+
+class RowKernels(Protocol):
+    """Updates each row of activations on its own."""
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
+    ) -> Tensor:
+        """Add `scale * update` to `residual` in place, and return what is stored, normalised."""
+
+    def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
+        """Add `sigmoid(gate) * x` to `total` in place. `gate` is [tokens, 1]."""
+
+
+class SamplingKernels(Protocol):
+    """Adjusts float32 logits in place, and takes tokens and logprobs from them."""
 
     def add_biases(self, logits: Tensor, biases: Biases) -> None: ...
 
@@ -217,8 +248,9 @@ class Kernels(Protocol):
     def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
         """Among equal logits the lower token id comes first."""
 
-    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        """`linear` with a float32 result."""
+
+class CaptureKernels(Protocol):
+    """Records the calls of a forward pass, to replay them without Python."""
 
     def capture_sizes(self, max_rows: int, decoding: bool) -> Sequence[int]:
         """The row counts, ascending, at which it pays to capture a step.
@@ -231,3 +263,26 @@ class Kernels(Protocol):
 
         Its result holds until the next step begins.
         """
+
+
+class KernelSet(
+    ProductKernels[LinearT],
+    AttentionKernels[CacheT],
+    ExpertKernels[ExpertsT],
+    RowKernels,
+    SamplingKernels,
+    CaptureKernels,
+    Protocol[LinearT, CacheT, ExpertsT],
+):
+    """All that a back end provides, over its own types of weight and cache."""
+
+    name: str  # back ends of one name give the same bits
+    device: torch.device
+
+
+Kernels: TypeAlias = KernelSet[Linear, LayerCache, Experts]
+
+
+def opaque(kernels: KernelSet[LinearT, CacheT, ExpertsT]) -> Kernels:
+    """Hide a back end's own types. It must be given back only what it has made itself."""
+    return cast(Kernels, kernels)

@@ -1,15 +1,18 @@
 """Choosing the device and the back end for the options and the machine."""
 
 import logging
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from serve.config import Config
 from serve.errors import StartupError
 from serve.kernels.cpu import CpuKernels, MissingExtensionError
-from serve.kernels.protocol import Kernels
+from serve.kernels.protocol import Kernels, opaque
 from serve.kernels.reference import ReferenceKernels
+
+if TYPE_CHECKING:
+    from serve.kernels.triton import TritonKernels
 
 logger = logging.getLogger(__name__)
 
@@ -39,20 +42,21 @@ def select_kernels(config: Config, threads: int) -> Kernels:
     """On CUDA, the kernels run on the current device."""
     device = choose_device(config)
     if device == "cuda" or config.kernels == "triton":
-        return _triton_kernels(device, config.batch_invariant)
+        return opaque(_triton_kernels(device, config.batch_invariant))
     if config.kernels == "reference":
-        return ReferenceKernels()
+        return opaque(ReferenceKernels())
     try:
-        # Any other cache already rounds activations to 16 bits or fewer.
-        return CpuKernels(threads, exact=config.kv_cache_dtype == "float32")
+        # A float32 cache is for exact comparisons, which rounded activations would spoil.
+        fixed_point = config.fixed_point and config.kv_cache_dtype != "float32"
+        return opaque(CpuKernels(threads, fixed_point=fixed_point))
     except MissingExtensionError as error:
         if config.kernels == "cpu":
             raise StartupError(str(error)) from None
         logger.warning("%s Using the reference kernels, which are MANY TIMES SLOWER.", error)
-        return ReferenceKernels()
+        return opaque(ReferenceKernels())
 
 
-def _triton_kernels(device: str, batch_invariant: bool) -> Kernels:
+def _triton_kernels(device: str, batch_invariant: bool) -> "TritonKernels":
     try:
         import triton
     except ImportError:

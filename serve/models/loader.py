@@ -137,12 +137,13 @@ class _Discard:
 
     device = torch.device("cpu")
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> None:
-        pass
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
+        return Linear(None)
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> None:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
         for _ in chain(gate_ups, downs):  # they are read as they are taken
             pass
+        return Experts(None)
 
 
 def _open(model: ModelDescription, finite_as: torch.dtype | None = None) -> TensorSource:

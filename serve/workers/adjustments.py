@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve.kernels.protocol import Biases, Kernels, Penalties
+from serve.kernels.protocol import Biases, Penalties, SamplingKernels
 from serve.workers.ragged import Ints
 from serve.workers.transfer import upload
 
@@ -23,8 +23,10 @@ _NO_ROW = -1
 class BiasTable:
     """Holds each request's logit_bias and stop tokens in one row, which all its samples share."""
 
-    def __init__(self, kernels: Kernels, slots: int, vocab_size: int) -> None:
-        self._kernels, self._shape = kernels, (slots, vocab_size)
+    def __init__(
+        self, kernels: SamplingKernels, slots: int, vocab_size: int, device: torch.device
+    ) -> None:
+        self._kernels, self._shape, self._device = kernels, (slots, vocab_size), device
         self._row_of_slot = np.full(slots, _NO_ROW)
         self._min_lengths, self._has_bias = np.zeros(slots, int), np.zeros(slots, bool)
         # A bias is known by its identity, since comparing two costs as much as preparing one.
@@ -54,12 +56,12 @@ class BiasTable:
 
     @cached_property
     def _tables(self) -> tuple[Tensor, Tensor]:
-        amounts = torch.empty(self._shape, dtype=torch.float32, device=self._kernels.device)
+        amounts = torch.empty(self._shape, dtype=torch.float32, device=self._device)
         return amounts, torch.empty_like(amounts, dtype=torch.uint8)
 
     def _fill(self, row: int, bias: Mapping[int, float], stops: frozenset[int]) -> None:
         tokens, amounts, stop_tokens = upload(
-            self._kernels.device,
+            self._device,
             np.fromiter(bias.keys(), int, len(bias)),
             np.fromiter(bias.values(), float, len(bias)),
             np.fromiter(stops, int, len(stops)),
@@ -72,7 +74,7 @@ class BiasTable:
 class PenaltyTable:
     """Counts each slot's tokens, once each, and applies the three penalties by those counts."""
 
-    def __init__(self, kernels: Kernels, tokens: Tensor, vocab_size: int) -> None:
+    def __init__(self, kernels: SamplingKernels, tokens: Tensor, vocab_size: int) -> None:
         """`tokens` is [slots, positions], and is kept up to date by others."""
         self._kernels, self._tokens, self._shape = kernels, tokens, (len(tokens), vocab_size)
         self._amounts = np.zeros((len(tokens), 3), np.float32)

@@ -75,7 +75,7 @@ class Sampler:
         self._decoder, self._kernels, self._slots = decoder, kernels, slots
         count, vocab_size = len(slots.tokens), decoder.spec.vocab_size
         self._settings = np.zeros(count, _SETTINGS)
-        self._biases = BiasTable(kernels, count, vocab_size)
+        self._biases = BiasTable(kernels, count, vocab_size, slots.device)
         self._penalties = PenaltyTable(kernels, slots.tokens, vocab_size)
         self._selection: _Selection | None = None
 

@@ -11,10 +11,15 @@ except MissingExtensionError:
         raise
     CPU_BUILDS = []
 
+# What users get by default wherever there is a choice.
+FIXED_POINT = [f"{build}-fixed-point" for build in CPU_BUILDS if build != "portable"]
 
-@pytest.fixture(scope="module", params=["reference", *CPU_BUILDS, "triton"])
+
+@pytest.fixture(scope="module", params=["reference", *CPU_BUILDS, *FIXED_POINT, "triton"])
 def kernels(request):
-    """Each back end that this machine can run."""
+    """Each back end that this machine can run, in each arithmetic that it has."""
     if request.param == "triton":
         return FromHost(triton_kernels(batch_invariant=True))
-    return ReferenceKernels() if request.param == "reference" else CpuKernels(2, request.param)
+    if request.param == "reference":
+        return ReferenceKernels()
+    return CpuKernels(2, request.param.partition("-")[0], request.param in FIXED_POINT)

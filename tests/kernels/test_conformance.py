@@ -27,6 +27,15 @@ def close(actual, expected, tolerance=2e-5):
     assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
 
 
+def in_fixed_point(kernels, dtype):
+    return kernels.name.endswith("fixed-point") and dtype.itemsize == 2
+
+
+def product_tolerance(kernels, dtype):
+    """Fixed point rounds activations to about 13 bits."""
+    return 1e-3 if in_fixed_point(kernels, dtype) else 2e-5
+
+
 def weight(outputs, inputs, dtype=torch.float32):
     return (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
 
@@ -45,7 +54,7 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(
         expected = functional.silu(expected[:, :outputs]) * expected[:, outputs:]
 
     whole = kernels.linear(x, packed)
-    close(whole, expected)
+    close(whole, expected, product_tolerance(kernels, dtype))
     for rows in [*range(1, 15), 25, 50]:
         assert torch.equal(kernels.linear(x[3 : 3 + rows], packed), whole[3 : 3 + rows])
 
@@ -55,7 +64,11 @@ def test_embedding_reads_rows_of_a_packed_weight(kernels, dtype):
     table, ids = weight(331, 72, dtype), ints([0, 330, 17, 17, 48])
     table[17, :3] = torch.tensor([1e-7, -3e-6, 60000])  # subnormal and huge in float16
     packed = kernels.pack_linear(table, None)
-    assert torch.equal(kernels.embed(ids + 100, packed, 100, 12.0), table[ids].float() * 12)
+    rows, expected = kernels.embed(ids + 100, packed, 100, 12.0), table[ids].float() * 12
+    if in_fixed_point(kernels, dtype):  # a row has one scale
+        assert ((rows - expected).abs() <= 2**-13 * expected.abs().amax(1, keepdim=True)).all()
+    else:
+        assert torch.equal(rows, expected)
     assert not kernels.embed(ints([0, 99, 431]), packed, 100, 12.0).any()
 
 
@@ -300,7 +313,8 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
     gate, up = torch.einsum("th,tkih->tki", x, gate_ups[routing.experts].float()).chunk(2, dim=-1)
     inner = functional.silu(gate) * up * routing.weights[..., None]
     whole = kernels.experts(x, packed, routing, ints(range(6)))
-    close(whole, torch.einsum("tki,tkhi->th", inner, downs[routing.experts].float()))
+    expected = torch.einsum("tki,tkhi->th", inner, downs[routing.experts].float())
+    close(whole, expected, product_tolerance(kernels, dtype))
     for rows in (1, 2, 13):
         part = kernels.experts(
             x[5 : 5 + rows], packed, kernels.route(logits[5 : 5 + rows], 3, False), ints(range(6))

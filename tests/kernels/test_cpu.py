@@ -1,9 +1,12 @@
 """What is particular to the C++ back end."""
 
+import ast
 import logging
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,7 +14,7 @@ import torch
 
 from serve import LLM
 from serve.errors import StartupError
-from serve.kernels.cpu import CpuKernels, instruction_sets
+from serve.kernels.cpu import CpuKernels, extension, instruction_sets
 from serve.kernels.protocol import Batch, CacheShape, Draws, Routing
 from serve.kernels.quantization import Quantized, quantize
 
@@ -170,3 +173,16 @@ def test_without_the_extension_the_reference_runs_after_a_warning(tiny, monkeypa
     assert "SLOWER" in caplog.text
     with pytest.raises(StartupError, match="did not load"):
         LLM(tiny, kernels="cpu")
+
+
+def test_the_stub_gives_each_call_of_the_extension_its_number_of_arguments():
+    stub = ast.parse(Path(extension.__file__).with_name("native.pyi").read_text())
+    [runtime] = [node for node in stub.body if getattr(node, "name", "") == "Runtime"]
+    built = vars(extension.load_extension(None).Runtime)
+    # nanobind's docstring is the signature, where each argument is `arg`, or `arg0` and so on.
+    counts = {
+        name: 1 + len(re.findall(r"\barg\d*:", call.__doc__))
+        for name, call in built.items()
+        if name == "__init__" or not name.startswith("_")
+    }
+    assert {call.name: len(call.args.args) for call in runtime.body} == counts

@@ -20,7 +20,7 @@ def build(request):
 @pytest.fixture
 def kernels(build):
     torch.manual_seed(0)
-    return CpuKernels(2, build, exact=False)
+    return CpuKernels(2, build)
 
 
 def product(kernels, x, weight):
@@ -123,6 +123,7 @@ def test_a_model_answers_alike_in_any_batch_and_as_with_floats(build, tmp_path, 
     exact = logprobs(kv_cache_dtype="float32")
     assert torch.equal(exact, logprobs(kv_cache_dtype="float32", dtype="float32"))
     rounded_cache = logprobs(kv_cache_dtype="float16", dtype="float32")
+    assert torch.equal(rounded_cache, logprobs(fixed_point=False))
     assert 0 < (logprobs() - exact).norm() < 2 * (rounded_cache - exact).norm()
 
 

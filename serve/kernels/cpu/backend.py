@@ -1,9 +1,11 @@
-"""The Protocol over the C++ extension: allocate each result, and pass tensors as NumPy views."""
+"""The Protocols over the C++ extension: allocate each result, and pass tensors as NumPy views."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,9 +20,6 @@ from serve.kernels.protocol import (
     CacheShape,
     Collectives,
     Draws,
-    Experts,
-    LayerCache,
-    Linear,
     Norm,
     Penalties,
     QKNorm,
@@ -30,27 +29,33 @@ from serve.kernels.protocol import (
 )
 from serve.kernels.quantization import Quantized
 
+if TYPE_CHECKING:
+    from serve.kernels.cpu.native import ExpertMatrices, KVCache, Matrix, RankExchange, Runtime
+
 _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 _FIXED_POINT = {"float16": "int16", "bfloat16": "int12"}  # what such weights are packed as
 
-_Format = TypeVar("_Format", bound=Enum)
+_Ints = NDArray[np.int32]
+_Floats = NDArray[np.float32]
 
 
 class CpuKernels:
+    """The C++ back end, in one of its builds and with threads of its own."""
+
     device = torch.device("cpu")
 
     def __init__(
-        self, threads: int, instruction_set: str | None = None, exact: bool = True
+        self, threads: int, instruction_set: str | None = None, fixed_point: bool = True
     ) -> None:
-        """Unless `exact`, x86 keeps 16-bit weights, and by default KV, in fixed point."""
+        """With `fixed_point`, x86 keeps 16-bit weights, and by default KV, as integers."""
         self._extension = load_extension(instruction_set)
         build = self._extension.__name__.rpartition("_")[2]
-        self._fixed_point = build != "portable" and not exact
+        self._fixed_point = fixed_point and build != "portable"
         self.name = f"cpu-{build}{'-fixed-point' * self._fixed_point}"
         self._runtime = self._extension.Runtime(threads)
         self._empty = BufferPool().empty
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
         if isinstance(weight, Quantized):
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")
@@ -59,11 +64,13 @@ class CpuKernels:
         else:
             raw, scales, given = _bytes(weight), None, _name(weight.dtype)
         packed = _FIXED_POINT.get(given, given) if self._fixed_point else given
-        formats = [_format(self._extension.WeightFormat, name) for name in (given, packed)]
+        formats = self._extension.WeightFormat
         offsets = None if bias is None else bias.float().numpy()
-        return self._runtime.pack(raw, *formats, scales, offsets, gated)
+        return self._runtime.pack(
+            raw, _format(formats, given), _format(formats, packed), scales, offsets, gated
+        )
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertMatrices:
         return self._extension.Experts(
             [self.pack_linear(weight, None, gated=True) for weight in gate_ups],
             [self.pack_linear(weight, None) for weight in downs],
@@ -79,26 +86,26 @@ class CpuKernels:
         halves = (torch.int16, torch.float16) if self._fixed_point else (torch.float16, torch.int16)
         return *halves, torch.float32, torch.int8
 
-    def new_cache(self, shape: CacheShape) -> LayerCache:
+    def new_cache(self, shape: CacheShape) -> KVCache:
         cache_format = _format(self._extension.CacheFormat, _name(shape.dtype))
         return self._extension.KVCache(
             cache_format, shape.blocks, shape.block_size, shape.heads, shape.head_size
         )
 
-    def cache_tensors(self, cache: LayerCache) -> Sequence[Tensor]:
+    def cache_tensors(self, cache: KVCache) -> Sequence[Tensor]:
         return from_numpy(cache.pages()).unbind()
 
-    def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
         self._runtime.embed(token_ids.numpy(), table, first_id, scale, out)
         return from_numpy(out)
 
-    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         out = self._empty(x.shape[0], weight.outputs)
         self._runtime.linear(x.numpy(), weight, out)
         return from_numpy(out)
 
-    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         return self.linear(hidden, head)
 
     def add_rms_norm(
@@ -115,10 +122,11 @@ class CpuKernels:
         self._runtime.add_gated(total.numpy(), x.numpy(), gate.numpy())
 
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: LayerCache, batch: Batch
+        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: KVCache, batch: Batch
     ) -> Tensor:
         tokens, width = qkv.shape
         out = self._empty(tokens, width - 2 * cache.heads * cache.head_size)
+        norms: tuple[_Floats | None, _Floats | None, float]
         norms = (norm.query.numpy(), norm.key.numpy(), norm.epsilon) if norm else (None, None, 0.0)
         self._runtime.rope_and_store(
             qkv.numpy(), rope.numpy(), batch.rope_rows.numpy(), *norms, cache, *_places(batch), out
@@ -128,7 +136,7 @@ class CpuKernels:
     def attention(
         self,
         queries: Tensor,
-        cache: LayerCache,
+        cache: KVCache,
         batch: Batch,
         scale: float,
         window: int | None,
@@ -141,12 +149,14 @@ class CpuKernels:
         return from_numpy(out)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        chosen = self._empty(logits.shape[0], top_k, dtype=np.int32)
+        chosen = self._empty(logits.shape[0], top_k).view(np.int32)
         weights = self._empty(*chosen.shape)
         self._runtime.route(logits.numpy(), renormalize, chosen, weights)
         return Routing(from_numpy(chosen), from_numpy(weights))
 
-    def experts(self, x: Tensor, weights: Experts, routing: Routing, placement: Tensor) -> Tensor:
+    def experts(
+        self, x: Tensor, weights: ExpertMatrices, routing: Routing, placement: Tensor
+    ) -> Tensor:
         out = self._empty(*x.shape)
         self._runtime.mix_experts(
             x.numpy(),
@@ -170,7 +180,8 @@ class CpuKernels:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = np.empty(logits.shape[0], np.int32)
         settings = draws.temperatures, draws.top_ks, draws.top_ps, draws.min_ps, draws.noise_keys
-        self._runtime.sample(logits.numpy(), *(x.numpy() for x in settings), tokens)
+        temperatures, top_ks, top_ps, min_ps, keys = (x.numpy() for x in settings)
+        self._runtime.sample(logits.numpy(), temperatures, top_ks, top_ps, min_ps, keys, tokens)
         return from_numpy(tokens)
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, count: int) -> TopLogprobs:
@@ -205,9 +216,11 @@ class CpuKernels:
 
 @dataclass(frozen=True, slots=True)
 class _SharedMemory:
-    runtime: Any
-    exchange: Any
-    empty: Callable[[int, int], NDArray[np.generic]]  # pooled, so that a recording can keep it
+    """Collectives through a file that the ranks of one machine have mapped."""
+
+    runtime: Runtime
+    exchange: RankExchange
+    empty: Callable[[int, int], _Floats]  # pooled, so that a recording can keep it
 
     def all_reduce(self, x: Tensor) -> None:
         self.runtime.all_reduce(self.exchange, x.numpy())
@@ -222,7 +235,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _format(formats: type[_Format], name: str) -> _Format:
+def _format(formats: type[Enum], name: str) -> Enum:
     if name not in formats.__members__:
         raise ValueError(f"The C++ kernels have no {name} format.")
     return formats[name]
@@ -232,6 +245,10 @@ def _bytes(matrix: Tensor) -> NDArray[np.uint8]:
     return matrix.contiguous().view(torch.uint8).numpy()
 
 
-def _places(batch: Batch) -> list[NDArray[np.int32]]:
-    tensors = batch.positions, batch.slots, batch.query_starts, batch.block_tables
-    return [tensor.numpy() for tensor in tensors]
+def _places(batch: Batch) -> tuple[_Ints, _Ints, _Ints, _Ints]:
+    return (
+        batch.positions.numpy(),
+        batch.slots.numpy(),
+        batch.query_starts.numpy(),
+        batch.block_tables.numpy(),
+    )

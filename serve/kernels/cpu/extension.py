@@ -4,13 +4,16 @@ import importlib
 import os
 import sys
 from importlib import metadata
-from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from serve.errors import StartupError
 
+if TYPE_CHECKING:
+    from serve.kernels.cpu.native import Extension
+
 
 class MissingExtensionError(ImportError):
-    pass
+    """The C++ kernels were not built, or their build does not load."""
 
 
 def instruction_sets() -> list[str]:
@@ -18,7 +21,7 @@ def instruction_sets() -> list[str]:
     return _import("portable").instruction_sets()
 
 
-def load_extension(instruction_set: str | None) -> ModuleType:
+def load_extension(instruction_set: str | None) -> "Extension":
     available = instruction_sets()
     name = instruction_set or os.environ.get("LOCKSTEP_CPU_ISA") or available[0]
     if name not in available:
@@ -28,14 +31,14 @@ def load_extension(instruction_set: str | None) -> ModuleType:
     return _import(name)
 
 
-def _import(name: str) -> ModuleType:
+def _import(name: str) -> "Extension":
     package = sys.modules["serve.kernels.cpu"]
     # Python started in a checkout imports its sources, while the builds are where pip put them.
     for installed in metadata.distributions(name="lockstep-serve"):
         if (folder := str(installed.locate_file("serve/kernels/cpu"))) not in package.__path__:
             package.__path__.append(folder)
     try:
-        return importlib.import_module(f"{package.__name__}._{name}")
+        return cast("Extension", importlib.import_module(f"{package.__name__}._{name}"))
     except ImportError as error:
         raise MissingExtensionError(
             f"The C++ kernels did not load ({error}). Install Lockstep with pip to build them."

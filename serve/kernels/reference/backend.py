@@ -55,6 +55,8 @@ class _Cache:
 
 
 class ReferenceKernels:
+    """The back end in plain PyTorch, which is slow and defines what is right."""
+
     name = "reference"
     device = torch.device("cpu")
 

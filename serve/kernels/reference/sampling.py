@@ -66,7 +66,7 @@ def _noise(noise_keys: Tensor, vocabulary: int) -> Tensor:
     return torch.from_numpy(-np.log1p(-((hashes >> 1) + 0.5) / 2**31))
 
 
-def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _scramble(x: NDArray[np.integer]) -> NDArray[np.integer]:
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     return x ^ x >> 16

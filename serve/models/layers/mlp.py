@@ -11,7 +11,7 @@ from serve.models.spec import FeedForwardSpec, RankLimit
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from serve.kernels.protocol import Kernels, Linear
+    from serve.kernels.protocol import Linear, ProductKernels
     from serve.models.loader import Loader
 
 
@@ -44,7 +44,7 @@ class MLP:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
+    def __call__(self, kernels: ProductKernels[Linear], x: Tensor) -> Tensor:
         return kernels.linear(kernels.linear(x, self.gate_up), self.down)
 
 
