@@ -8,6 +8,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """How likely the model found one token at one position."""
+
     logprob: float
     rank: int  # 1 for the likeliest token
     decoded_token: str
@@ -19,6 +21,8 @@ Logprobs = dict[int, Logprob]
 
 @dataclass(frozen=True, slots=True)
 class CompletionOutput:
+    """One sample of a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -26,13 +30,14 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token id that ended it
-    weight_versions: list[
-        tuple[str, int]
-    ]  # each version of the weights, and its first token's index
+    # Each version of the weights, and its first token's index.
+    weight_versions: list[tuple[str, int]]
 
 
 @dataclass(frozen=True, slots=True)
 class RequestOutput:
+    """A prompt and its samples."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

@@ -58,7 +58,7 @@ class StructuredOutputsParams:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """The fields have vLLM's names and defaults; docs/python.md says what each one does."""
+    """How a prompt is sampled. The names and defaults are vLLM's; see docs/python.md."""
 
     n: int = 1
     temperature: float = 1.0

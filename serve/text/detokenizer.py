@@ -33,7 +33,9 @@ class Detokenizer:
         if token in self._skipped:
             return ""
         text = self.piece(token)
-        if _REPLACEMENT in text and _REPLACEMENT not in self._tokenizer.entry(token):
+        # A prompt that ends inside a character would absorb the bytes that continue another.
+        alone = self._decode([token]) if self._partial else text
+        if _REPLACEMENT in alone and _REPLACEMENT not in self._tokenizer.entry(token):
             return self._release(self._push_bytes(token))
         if not text:
             if len(self._context) < _MAX_CONTEXT:

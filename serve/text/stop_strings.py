@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 
 class StoppableText:
+    """A text that grows at its end, and knows which part of it can no longer be cut."""
+
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.text = ""
         self._stops = stops

@@ -88,6 +88,11 @@ def test_a_stray_byte_costs_no_other_text(tokenizer):
     assert stream(tokenizer, [], ids[: third + 1] + ids[third + 3 :]) == "访\ufffd fox"
 
 
+def test_a_prompt_cut_inside_a_character_costs_the_output_no_text(tokenizer):
+    ids = tokenizer.encode("访问", add_special_tokens=False)
+    assert stream(tokenizer, ids[:-2], ids[-3:]) == "问"
+
+
 def whole_stream(tokenizer, output):
     detokenizer = Detokenizer(tokenizer, [])
     return "".join(map(detokenizer.push, output)) + detokenizer.flush()
