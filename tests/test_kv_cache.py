@@ -1,13 +1,17 @@
 """KV beyond the pool: in the tiers below it, and behind a window."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from serve import LLM, SamplingParams
+from serve.core import engine_core
+from serve.engine.cache.disk_tier import DiskTier
 from tests.checkpoints import answer, load_oracle, random_prompt, save_model
 
 PROMPT = random_prompt(200)
@@ -61,6 +65,42 @@ def test_a_prefix_outlasts_a_restart_unless_something_that_shapes_it_changes(
     ):
         assert after_restart(tiny, tmp_path, **options)[0] == 0
     assert after_restart(edited(rms_norm_eps=0.1), tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize("changed", ["models/layers/attention.py", "kernels/cpu/_rebuilt.so"])
+def test_a_change_of_layers_or_kernels_misses_by_itself(tiny, tmp_path, monkeypatch, changed):
+    package = shutil.copytree(engine_core._PACKAGE, tmp_path / "serve")
+    after_restart(tiny, tmp_path)
+    monkeypatch.setattr(engine_core, "_PACKAGE", package)
+    monkeypatch.setattr(engine_core, "_code_digest", engine_core._code_digest.__wrapped__)
+    assert after_restart(tiny, tmp_path)[0] == 192
+    with (package / changed).open("a") as file:
+        file.write("#")
+    assert after_restart(tiny, tmp_path)[0] == 0
+
+
+def test_a_folder_of_the_first_release_gives_clean_misses_and_goes_on_serving(tiny, tmp_path):
+    """With these options and this prompt, that release finds 12 tokens in it on any machine."""
+    options = {"load_format": "dummy", "kernels": "reference", "block_size": 4}
+    prompt, release = (
+        {"prompt_token_ids": list(range(2, 15))},
+        Path(__file__).parent / "released_kv",
+    )
+    folder = shutil.copytree(release / "lockstep-kv-0", tmp_path / "lockstep-kv-0")
+    old = {file: file.read_bytes() for file in folder.iterdir()}
+    fresh = answer(generate(LLM(tiny, **options), prompt))
+    for cached in 0, 12:
+        with LLM(tiny, kv_cache_dir=tmp_path, **options) as llm:
+            result = generate(llm, prompt)
+        assert (result.num_cached_tokens, answer(result)) == (cached, fresh)
+
+    # Only the identity differs: the keys and the format are the same, and the old files are whole.
+    keys = {bytes.fromhex(file.stem[33:]): data[12:] for file, data in old.items()}
+    assert all(len(list(folder.glob(f"*{key.hex()}.kv"))) == 2 for key in keys)
+    size, identity = len(next(iter(keys.values()))), (release / "identity.txt").read_text()
+    tier = DiskTier(folder, 10**6, size, identity.strip())
+    assert [tier.get(key) for key in keys] == list(keys.values())
+    assert len(keys) == 3
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:99] + data[:-99]])
