@@ -46,22 +46,24 @@ class Loader:
         config: Config,
         mesh: Mesh,
         packer: Packer,
+        dtype: str,
         source: TensorSource | None = None,
     ) -> None:
+        """A `dtype` of "auto" is that of the checkpoint."""
         self.mesh, self.source = mesh, source or _open(model)
         self.hidden = Share.whole(model.spec.hidden_size)
         self.expert_parallel = config.enable_expert_parallel
-        self.dtype = FLOAT_TYPES.get(config.dtype, self.source.dtype)
+        self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS[config.quantization]
         self._model, self._packer = model, packer
         self._rope_tables: dict[Rope, Tensor] = {}
 
     @classmethod
-    def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh) -> Self:
-        """A loader that keeps nothing, and refuses values that are not finite in `config.dtype`."""
-        source = _open(model, finite_as=FLOAT_TYPES[config.dtype])
-        as_stored = replace(config, dtype="auto", quantization=None)
-        return cls(replace(model, max_length=1), as_stored, mesh, _Discard(), source)
+    def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh, dtype: str) -> Self:
+        """A loader that keeps nothing, and refuses values that are not finite in `dtype`."""
+        source = _open(model, finite_as=FLOAT_TYPES[dtype])
+        model, config = replace(model, max_length=1), replace(config, quantization=None)
+        return cls(model, config, mesh, _Discard(), "auto", source)
 
     def share(self, features: int) -> Share:
         """This rank's part of a dimension that may be cut anywhere."""

@@ -64,8 +64,7 @@ class Worker:
     def _execute(self, command: WorkerCommand) -> Footprint:
         match command:
             case ValidateWeights(model, dtype):
-                config = replace(self._config, dtype=dtype)
-                Decoder.load(model.spec, Loader.dry_run(model, config, self._mesh))
+                Decoder.load(model.spec, Loader.dry_run(model, self._config, self._mesh, dtype))
             case LoadWeights(model, dtype):
                 self._drop(weights=True)
                 self._model = self._load(model, dtype) if model else None
@@ -78,7 +77,7 @@ class Worker:
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
         config, kernels = self._config, self._kernels
-        loader = Loader(model, replace(config, dtype=precision), self._mesh, kernels)
+        loader = Loader(model, config, self._mesh, kernels, precision)
         dtype = loader.dtype
         cache_dtype = self._cache_dtype(dtype)
         bits = loader.bits + 0.5 if loader.bits else kernels.weight_bits(dtype)
