@@ -39,7 +39,11 @@ class LLM:
         tokenizer = Tokenizer(Path(description.folder))
         self._backend, capacity = _start(config, description)
         self._close_backend = weakref.finalize(self, self._backend.close)
-        self._frontend = Frontend(config, description, tokenizer, capacity)
+        try:
+            self._frontend = Frontend(config, description, tokenizer, capacity)
+        except BaseException:
+            self._close_backend()
+            raise
         self._tracker = RequestTracker(self._backend)
         self._rollouts = Rollouts(config, description, self._backend.control)
         self._lock = threading.Lock()

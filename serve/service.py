@@ -29,12 +29,12 @@ class Service:
             self._engine.load(model)
             tokenizer = Tokenizer(Path(model.folder))
             self.frontend = Frontend(config, model, tokenizer, self._engine.wait_until_ready())
+            self.rollouts = Rollouts(config, model, self._engine.control)
+            self.tracker = RequestTracker(self._engine)
+            threading.Thread(target=self._poll, name="lockstep-updates", daemon=True).start()
         except BaseException:
             self._engine.close()
             raise
-        self.rollouts = Rollouts(config, model, self._engine.control)
-        self.tracker = RequestTracker(self._engine)
-        threading.Thread(target=self._poll, name="lockstep-updates", daemon=True).start()
 
     @property
     def failure(self) -> str | None:

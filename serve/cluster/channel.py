@@ -29,6 +29,7 @@ class Channel:
     """One end of a connection that carries dataclasses.
 
     Any thread may send, and one receives. Both raise EOFError once the other side is gone.
+    Any other OSError is a fault on this side.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -49,12 +50,18 @@ class Channel:
 
     def send_bytes(self, data: bytes | memoryview) -> None:
         """For `receive_into`, whose caller knows how many to expect."""
-        try:
-            with self._sending:
-                self._socket.sendall(data)
-        except OSError:
-            self.interrupt()  # half a message may have gone
-            raise EOFError from None
+        sent, view = 0, memoryview(data).cast("B")
+        with self._sending:
+            try:
+                while sent < len(view):
+                    sent += self._socket.send(view[sent:])
+            except (ConnectionError, TimeoutError):
+                self.interrupt()
+                raise EOFError from None
+            except OSError:
+                if sent:  # nothing can follow half a message
+                    self.interrupt()
+                raise
 
     def receive(self, *kinds: type, timeout: float | None = None) -> Any:
         """The next message, which must be of one of these dataclasses. May raise TimeoutError."""
@@ -82,9 +89,7 @@ class Channel:
     def _read(self, size: int) -> bytes:
         try:
             data = self._reader.read(size)
-        except TimeoutError:
-            raise
-        except (OSError, ValueError):
+        except (ConnectionError, ValueError):  # the second, if it was closed here
             raise EOFError from None
         if len(data) < size:
             raise EOFError

@@ -1,7 +1,8 @@
 """Which replica runs which request, and what becomes of its requests when a replica dies."""
 
+import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from serve.engine.requests import Capacity, Request, Update
@@ -124,7 +125,9 @@ class Dispatcher:
             self._backlog, self._suspects = self._suspects | self._backlog, {}
             error = f"This request keeps bringing down its workers: {cause}."
             return [Update(entries[0].request.id, [], "error", 0, error=error)]
-        entries.sort(key=lambda entry: entry.request.priority)
+        # In the scheduler's order: by priority, and within one, round the callers.
+        turns: dict[object, Iterator[int]] = defaultdict(itertools.count)
+        entries.sort(key=lambda e: (e.request.priority, next(turns[e.request.caller])))
         for entry in entries[: self._most_running]:  # the rest had not started
             entry.crashes += 1
         returned = {t.request.id: t for t in entries if t.crashes < _SUSPECT_CRASHES}

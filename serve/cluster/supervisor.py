@@ -57,6 +57,7 @@ class Supervisor:
         self._config, self._streaming = config, streaming
         self._launcher = _new_launcher(config)
         self._closing, self._closed = threading.Lock(), False
+        self._counting = threading.Lock()  # held only for a moment, since event loops read `stats`
         self._changed = threading.Condition()  # its lock is over all that follows
         self._state: EngineState | None = None
         self._dispatcher = Dispatcher()
@@ -101,7 +102,7 @@ class Supervisor:
 
     @property
     def stats(self) -> Stats:
-        with self._changed:
+        with self._counting:
             total = sum((replica.stats for replica in self._replicas), self._past)
             total.waiting += self._dispatcher.num_unassigned
             return total
@@ -193,8 +194,10 @@ class Supervisor:
     def _replace(self, replica: _ReplicaState, cause: str) -> None:
         sentence, cause = cause.endswith("."), cause.removesuffix(".")
         replica.failed_starts += not replica.up
-        self._past += replica.stats.totals() + Stats(restarts=1)
-        replica.up, replica.stats, replica.unanswered, self._cause = False, Stats(), 0, cause
+        with self._counting:
+            self._past += replica.stats.totals() + Stats(restarts=1)
+            replica.stats = Stats()
+        replica.up, replica.unanswered, self._cause = False, 0, cause
         self._deliver(self._dispatcher.replica_down(replica.run.index, cause))
         if not replica.first or not self._state:
             self._fail(f"{cause}." if sentence else f"While the model loaded, {cause}.")

@@ -60,3 +60,16 @@ def test_only_a_caller_with_the_secret_gets_in_and_only_known_messages_are_read(
     assert callee.receive(Heartbeat, ReplicaFailure) == ReplicaFailure("why")
     with pytest.raises(KeyError):
         callee.receive(Heartbeat)
+
+
+def test_a_request_behind_a_long_list_of_another_callers_is_suspected_too():
+    dispatcher, capacity = Dispatcher(), Capacity(1000, 16, 8, 64)
+    dispatcher.add([make_request(id_, [1], 10, caller=id_ // 20) for id_ in range(21)])
+    failed = []
+    for _ in range(3):  # two crashes make it a suspect, and the third is its own
+        dispatcher.replica_up(0, capacity)
+        while 20 not in (sent := [request.id for request in dispatcher.assign()[0]]):
+            dispatcher.record(0, [Update(id_, [3] * 10, "length", 0) for id_ in sent])
+        failed = dispatcher.replica_down(0, "killed")
+        assert failed or dispatcher.num_unassigned == 21
+    assert [update.id for update in failed] == [20]
