@@ -132,22 +132,21 @@ class LLM:
                 raise EngineError("This LLM is closed.")
             if not self._rollouts.state.holds_cache:
                 raise EngineError("Its memory is released. Call resume_memory_occupation first.")
-            if not use_tqdm:
-                return self._tracker.run(generations, lambda finished, tokens: None)
-            with _ProgressBar(total=len(generations), desc="Generating", unit="prompt") as bar:
-                return self._tracker.run(generations, bar.advance)
+            bar = tqdm(
+                total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm
+            )
+            generated = 0
 
+            def show(finished: int, tokens: int) -> None:
+                nonlocal generated
+                if use_tqdm:
+                    generated += tokens
+                    rate = generated / max(bar.format_dict["elapsed"], 1e-3)
+                    bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
+                    bar.update(finished)
 
-class _ProgressBar(tqdm):
-    """Counts finished prompts, and shows the rate of tokens beside them."""
-
-    _tokens = 0
-
-    def advance(self, finished: int, tokens: int) -> None:
-        self._tokens += tokens
-        rate = self._tokens / max(self.format_dict["elapsed"], 1e-3)
-        self.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
-        self.update(finished)
+            with bar:
+                return self._tracker.run(generations, show)
 
 
 def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:

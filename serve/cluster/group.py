@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import NoReturn, get_args
 
 from serve.cluster.channel import Channel
-from serve.cluster.request_codec import PackedRequest, RequestCodec
+from serve.cluster.packing import PackedRequest, RequestPacker
 from serve.config import Config
 from serve.engine.requests import Capacity
 from serve.engine.steps import NewSequence, Step, StepResult
@@ -35,9 +35,9 @@ class _AdmittingStep:
     step: Step
     admissions: list[tuple[int, PackedRequest, list[int]]]
 
-    def unpack(self, codec: RequestCodec) -> Step:
+    def unpack(self, packer: RequestPacker) -> Step:
         admissions = [
-            NewSequence(slot, codec.unpack(packed, slot), output)
+            NewSequence(slot, packer.unpack(packed, slot), output)
             for slot, packed, output in self.admissions
         ]
         return replace(self.step, admissions=admissions)
@@ -54,7 +54,7 @@ class WorkerGroup:
         self.depth = self.stages + worker.depth - 1
         self._worker, self._followers = worker, followers
         self._stage_size = config.tensor_parallel_size
-        self._codec = RequestCodec()
+        self._packer = RequestPacker()
         self._parts: list[slice] = []  # each rank's, in the contents of a block
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
@@ -79,7 +79,7 @@ class WorkerGroup:
 
     def _send(self, step: Step) -> None:
         packed = [
-            (each.slot, self._codec.pack(each.request, each.slot), each.output)
+            (each.slot, self._packer.pack(each.request, each.slot), each.output)
             for each in step.admissions
         ]
         for rank, follower in enumerate(self._followers, 1):
@@ -118,11 +118,11 @@ def follow(worker: Worker, leader: Channel) -> NoReturn:
                 answered.set()
 
     threading.Thread(target=answer, daemon=True).start()
-    codec = RequestCodec()
+    packer = RequestPacker()
     while True:
         message = leader.receive(Step, _AdmittingStep, *get_args(WorkerCommand))
         if isinstance(message, _AdmittingStep):
-            message = message.unpack(codec)
+            message = message.unpack(packer)
         if isinstance(message, Step):
             answer_step = worker.submit(message)
             answered.clear()

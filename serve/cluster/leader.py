@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from serve.cluster.messages import AbortRequests, AddRequests, CommandResult, EngineOutputs
-from serve.cluster.request_codec import RequestCodec
+from serve.cluster.packing import RequestPacker
 from serve.cluster.supervisor_link import SupervisorLink
 from serve.core.commands import EngineCommand
 from serve.core.engine_core import EngineCore
@@ -34,7 +34,7 @@ class Leader:
         self._step_deadline = link.step_deadline
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammars")
         self._compiling: set[int] = set()
-        self._codec = RequestCodec()
+        self._packer = RequestPacker()
         self._added = 0  # requests, since the last step
 
     def run(self) -> NoReturn:
@@ -56,7 +56,7 @@ class Leader:
             case AddRequests(requests):
                 self._added += len(requests)
                 for packed in requests:
-                    self._add(self._codec.unpack(packed))
+                    self._add(self._packer.unpack(packed))
             case AbortRequests(ids):
                 for request_id in ids:
                     self._compiling.discard(request_id)
@@ -99,4 +99,4 @@ class Leader:
         self._supervisor.send(CommandResult(refusal))
 
     def _report(self, updates: list[Update]) -> None:
-        self._supervisor.send(EngineOutputs(updates, self._engine.stats))
+        self._supervisor.send(EngineOutputs.pack(updates, self._engine.stats))

@@ -1,9 +1,10 @@
 """What a supervisor and its ranks send each other, besides commands. Rank 0 leads its replica."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from serve.cluster.channel import Address
-from serve.cluster.request_codec import PackedRequest
+from serve.cluster.packing import PackedLogprobs, PackedRequest
 from serve.config import Config
 from serve.core.commands import EngineState
 from serve.engine.requests import Capacity, Update
@@ -66,6 +67,22 @@ class EngineOutputs:
 
     updates: list[Update]
     stats: Stats
+    prompt_logprobs: dict[int, PackedLogprobs]  # taken out of the updates, by their index
+
+    @classmethod
+    def pack(cls, updates: list[Update], stats: Stats) -> Self:
+        packed = cls(updates.copy(), stats, {})
+        for index, update in enumerate(updates):
+            if update.prompt_logprobs:
+                packed.prompt_logprobs[index] = PackedLogprobs.of(update.prompt_logprobs)
+                packed.updates[index] = update._replace(prompt_logprobs=None)
+        return packed
+
+    def unpack(self) -> list[Update]:
+        updates = self.updates.copy()
+        for index, scores in self.prompt_logprobs.items():
+            updates[index] = updates[index]._replace(prompt_logprobs=scores)
+        return updates
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from serve.cluster.messages import (
     ReplicaFailure,
     Start,
 )
-from serve.cluster.request_codec import RequestCodec
+from serve.cluster.packing import RequestPacker
 from serve.engine.requests import Request
 from serve.errors import StartupError, describe_error
 
@@ -51,7 +51,7 @@ class ReplicaRun:
         self._end: tuple[int, str] | None = None  # the rank that was lost first, and why if known
         self._reporting = threading.RLock()
         self._outbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._codec = RequestCodec()
+        self._packer = RequestPacker()
         self._stopped = threading.Event()
         self._thread = threading.Thread(None, self._run, "lockstep-replica", [delay], daemon=True)
         self._thread.start()
@@ -93,7 +93,7 @@ class ReplicaRun:
         self._report(self, ReplicaFailure(cause or _describe_exit(rank, codes[rank])))
 
     def _add(self, requests: list[Request]) -> None:
-        self._ranks[0].channel.send(AddRequests(list(map(self._codec.pack, requests))))
+        self._ranks[0].channel.send(AddRequests(list(map(self._packer.pack, requests))))
 
     def _start(self, start: Start) -> None:
         for rank in range(len(self._ranks)):

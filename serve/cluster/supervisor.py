@@ -171,9 +171,9 @@ class Supervisor:
                 return
             replica = self._replicas[run.index]
             match event:
-                case EngineOutputs(updates, stats):
+                case EngineOutputs(stats=stats):
                     replica.stats = stats
-                    self._deliver(self._dispatcher.record(run.index, updates))
+                    self._deliver(self._dispatcher.record(run.index, event.unpack()))
                 case Ready(capacity):
                     # The files may have changed while it read them. An error ends this run.
                     if replica.first and not self._check_weights():

@@ -1,7 +1,7 @@
 """What passes between the engine and those who send it work."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -55,7 +55,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     num_cached_tokens: int
     logprobs: list[TokenLogprobs] | None = None  # one for each token
-    prompt_logprobs: list[TokenLogprobs] | None = None  # all of them, with the first token
+    prompt_logprobs: Collection[TokenLogprobs] | None = None  # all of them, with the first token
     queue_seconds: float = 0.0  # from its arrival to its first step
     weight_version: str = "default"
     error: str = ""  # why, if the finish reason is "error"

@@ -292,8 +292,8 @@ class Frontend:
         if prompt_length + max_tokens > self.capacity.longest_sequence:
             raise RequestError(
                 f"The request needs {prompt_length + max_tokens:,} tokens ({prompt_length:,} of "
-                f"them its prompt) but the KV cache holds {self.capacity.tokens:,}. Shorten it, "
-                "or raise kv_cache_memory_bytes.",
+                f"them its prompt) but the KV cache holds {self.capacity.longest_sequence:,}. "
+                "Shorten it, or raise kv_cache_memory_bytes.",
                 "prompt",
             )
         return max_tokens

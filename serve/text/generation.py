@@ -1,6 +1,6 @@
 """Gathers the engine's updates for one prompt into its output."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import Literal
 
 from serve.engine.requests import Request, TokenLogprobs, Update
@@ -113,7 +113,7 @@ class Generation:
         for update in updates:
             cost += len(update.token_ids) * self._token_cost
             if scores := update.prompt_logprobs:
-                cost += len(scores) * (1 + len(scores[0].token_ids))
+                cost += len(scores) * (2 + (self.requests[0].params.prompt_logprobs or 0))
         return cost
 
     def apply(self, update: Update) -> bool:
@@ -168,7 +168,7 @@ class Generation:
             num_cached_tokens=self._num_cached_tokens,
         )
 
-    def _describe_prompt(self, scores: list[TokenLogprobs]) -> list[Logprobs | None]:
+    def _describe_prompt(self, scores: Iterable[TokenLogprobs]) -> list[Logprobs | None]:
         detokenizer = Detokenizer(self._tokenizer, [])
         described: list[Logprobs | None] = [None]
         for previous, entry in zip(self.requests[0].prompt, scores, strict=False):

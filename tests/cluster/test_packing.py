@@ -1,16 +1,20 @@
-"""What the samples of a prompt share travels once, and is one object where it arrives."""
+"""What the samples of a prompt share travels once, and large things are not decoded in line."""
 
 import socket
 import threading
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from serve import LLM, SamplingParams
 from serve.cluster.channel import Channel
 from serve.cluster.group import WorkerGroup, follow
+from serve.cluster.messages import EngineOutputs
 from serve.config import Config
+from serve.engine.requests import TokenLogprobs, Update
+from serve.engine.stats import Stats
 from serve.engine.steps import NewSequence, Step, StepResult
 from tests.checkpoints import VOCAB_SIZE, answer, random_prompt
 from tests.engine.fake_executor import make_request
@@ -33,7 +37,7 @@ def sent(monkeypatch):
 
 def test_a_logit_bias_travels_once_for_all_prompts_and_samples(tiny, llm, sent):
     prompts = [random_prompt(400, seed) for seed in range(2)]
-    params = SamplingParams(n=16, seed=1, max_tokens=2, logit_bias=BIAS)
+    params = SamplingParams(n=16, seed=1, max_tokens=2, prompt_logprobs=1, logit_bias=BIAS)
 
     def bytes_for(params):
         sent.clear()
@@ -49,6 +53,7 @@ def test_a_logit_bias_travels_once_for_all_prompts_and_samples(tiny, llm, sent):
     assert plain - short < 3 * 2 * 400
     local = llm.generate([random_prompt(400, seed) for seed in range(2)], params, use_tqdm=False)
     assert list(map(answer, results)) == list(map(answer, local))
+    assert [each.prompt_logprobs for each in results] == [each.prompt_logprobs for each in local]
 
 
 class Recorder:
@@ -89,3 +94,23 @@ def test_a_follower_keeps_one_copy_though_samples_are_admitted_in_different_step
     samples = [follower.admitted[index].request for index in (0, 2, 3)]
     for name in ("prompt", "params", "stop_token_ids", "grammar"):
         assert len({id(getattr(each, name)) for each in samples}) == 1
+
+
+def test_a_prompts_logprobs_are_decoded_by_their_reader_a_piece_at_a_time(monkeypatch):
+    scores = [TokenLogprobs([token, 1], [-2.0, -1.0], 2) for token in range(1000)]
+    plain, scored = Update(0, [5], None, 0), Update(1, [6], None, 0, None, scores)
+    ours, theirs = map(Channel, socket.socketpair())
+    ours.send(EngineOutputs.pack([plain, scored], Stats()))
+    message = theirs.receive(EngineOutputs)
+    ours.close()
+    theirs.close()
+    assert message.updates == [plain, scored._replace(prompt_logprobs=None)]
+
+    pieces, decode = [], msgspec.msgpack.decode
+    monkeypatch.setattr(
+        msgspec.msgpack, "decode", lambda *a, **k: pieces.append(decode(*a, **k)) or pieces[-1]
+    )
+    arrived = message.unpack()[1].prompt_logprobs
+    assert (len(arrived), pieces) == (1000, [])
+    assert list(arrived) == scores
+    assert max(map(len, pieces)) < 200
