@@ -141,6 +141,8 @@ def value_type(annotation: Any) -> Any:
 
 
 def _check(name: str, value: Any, kind: Any) -> None:
+    # Of the packages that `LLM` may need, only huggingface_hub checks dataclasses. It skips frozen
+    # ones, knows no ranges, and refuses 10 for a float.
     if get_origin(kind) is Literal:
         valid, wanted = value in get_args(kind), f"one of {', '.join(get_args(kind))}"
     elif kind is int:

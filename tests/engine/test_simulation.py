@@ -15,7 +15,7 @@ from serve.engine.cache.offload import Offload
 from serve.engine.cache.tiers import MemoryTier
 from serve.engine.requests import TokenLogprobs
 from serve.engine.sequence import NO_BLOCK
-from serve.kernels.cpu import CpuKernels
+from serve.kernels.selection import select_kernels
 from serve.models.description import describe_model
 from serve.models.mesh import Mesh
 from serve.workers.cache_groups import group_windows
@@ -36,7 +36,13 @@ MORE = int(os.environ.get("LOCKSTEP_SCHEDULES", 1))
 REQUESTS = 25
 # A real model is kept to a few tokens, so that prefixes, stops and n-grams recur.
 PARAMS = SamplingParams(
-    logprobs=1, prompt_logprobs=0, presence_penalty=0.5, logit_bias=dict.fromkeys(range(4), 50)
+    logprobs=1,
+    prompt_logprobs=0,
+    presence_penalty=0.5,
+    frequency_penalty=0.05,
+    repetition_penalty=1.01,
+    min_tokens=2,
+    logit_bias=dict.fromkeys(range(4), 50),
 )
 
 
@@ -193,10 +199,16 @@ class RealSimulation(Simulation):
 
     def __init__(self, seed, folder):
         rng = random.Random(f"model {seed}")
+        drawn = {
+            "quantization": rng.choice([None, "int8", "int4"]),
+            "kv_cache_dtype": rng.choice(["auto", "int8"]),
+            "fixed_point": seed % 8 != 7,
+        }
+        default = {"dtype": "float16" if seed % 8 else "bfloat16"}  # both in fixed point
         self.config = Config(
             str(folder),
-            quantization=rng.choice([None, "int8", "int4"]),
-            kv_cache_dtype=rng.choice(["auto", "int8"]),
+            kernels="cpu",
+            **[default, drawn, {"kv_cache_dtype": "float32"}, drawn][seed % 4],
             enforce_eager=rng.random() < 0.3,
             attention_window=rng.choice([None, None, 1, 3, 8]),
         )
@@ -214,8 +226,8 @@ class RealSimulation(Simulation):
             block_size=fake.capacity.block_size,
             attention_sinks=(window and pinned) or None,
         )
-        worker = Worker(config, CpuKernels(1), Mesh())
-        worker.execute(LoadWeights(describe_model(config), "auto"))
+        worker = Worker(config, select_kernels(config, 1), Mesh())
+        worker.execute(LoadWeights(describe_model(config), config.dtype))
         worker.execute(AllocateCache(fake.capacity))
         fake.submit = lambda step: fake.steps.append(step) or worker.submit(step)
         return fake.engine

@@ -36,7 +36,6 @@ _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 _FIXED_POINT = {"float16": "int16", "bfloat16": "int12"}  # what such weights are packed as
 
 _Ints = NDArray[np.int32]
-_Floats = NDArray[np.float32]
 
 
 class CpuKernels:
@@ -126,10 +125,16 @@ class CpuKernels:
     ) -> Tensor:
         tokens, width = qkv.shape
         out = self._empty(tokens, width - 2 * cache.heads * cache.head_size)
-        norms: tuple[_Floats | None, _Floats | None, float]
-        norms = (norm.query.numpy(), norm.key.numpy(), norm.epsilon) if norm else (None, None, 0.0)
         self._runtime.rope_and_store(
-            qkv.numpy(), rope.numpy(), batch.rope_rows.numpy(), *norms, cache, *_places(batch), out
+            qkv.numpy(),
+            rope.numpy(),
+            batch.rope_rows.numpy(),
+            norm.query.numpy() if norm else None,
+            norm.key.numpy() if norm else None,
+            norm.epsilon if norm else 0.0,
+            cache,
+            *_places(batch),
+            out,
         )
         return from_numpy(out)
 
@@ -220,7 +225,7 @@ class _SharedMemory:
 
     runtime: Runtime
     exchange: RankExchange
-    empty: Callable[[int, int], _Floats]  # pooled, so that a recording can keep it
+    empty: Callable[[int, int], NDArray[np.float32]]  # pooled, so that a recording can keep it
 
     def all_reduce(self, x: Tensor) -> None:
         self.runtime.all_reduce(self.exchange, x.numpy())
