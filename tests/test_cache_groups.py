@@ -10,7 +10,7 @@ from serve.config import Config
 from serve.core.inline import InlineEngine
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.cache_groups import assign_lanes, group_layers, group_windows
+from serve.workers.cache_groups import assign_caches, group_layers, group_windows
 from tests.checkpoints import (
     answer,
     assert_matches_oracle,
@@ -137,8 +137,8 @@ def test_layers_of_different_widths_draw_on_one_pool(hybrid):
     model = describe_model(config)
     spec = with_mixers(model.spec, [{}, {}, {"window": None, "kv_heads": 1}] * 2)
     groups, needs = group_layers(spec, 1), spec.cache_needs()
-    lanes = assign_lanes(list(zip(needs, groups, strict=True)))
-    assert len(set(zip(lanes, groups, strict=True))) == 6 > len(set(lanes))
+    cache_ids = assign_caches(list(zip(needs, groups, strict=True)))
+    assert len(set(zip(cache_ids, groups, strict=True))) == 6 > len(set(cache_ids))
 
     def updates(**options):
         inline = InlineEngine(replace(config, **options), replace(model, spec=spec), CpuKernels(1))

@@ -80,7 +80,7 @@ def test_a_change_of_layers_or_kernels_misses_by_itself(tiny, tmp_path, monkeypa
 
 
 def test_a_folder_of_the_first_release_gives_clean_misses_and_goes_on_serving(tiny, tmp_path):
-    """With these options and this prompt, that release finds 12 tokens in it on any machine."""
+    """With these options and prompt, that release wrote it and then found 12 tokens in it."""
     options = {"load_format": "dummy", "kernels": "reference", "block_size": 4}
     prompt, release = (
         {"prompt_token_ids": list(range(2, 15))},

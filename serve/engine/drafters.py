@@ -10,7 +10,7 @@ _LONGEST_REST = 32  # steps
 
 
 class Drafter(Protocol):
-    """Each sequence has its own."""
+    """Guesses the next tokens of one sequence."""
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         """Up to `limit` tokens that may follow. `tokens` only ever grows between calls."""
@@ -20,6 +20,8 @@ class Drafter(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class NgramSettings:
+    """The contents of `speculative_config`."""
+
     num_speculative_tokens: int = 8
     prompt_lookup_max: int = 5
     prompt_lookup_min: int = 2

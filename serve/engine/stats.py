@@ -6,6 +6,8 @@ from itertools import zip_longest
 
 @dataclass(slots=True)
 class Stats:
+    """The gauges and counters of one engine, or their sum over replicas."""
+
     # At present:
     running: int = 0
     waiting: int = 0

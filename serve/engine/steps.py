@@ -15,6 +15,8 @@ NO_TOKEN = -1  # sampled from logits that were not finite, or that a constraint 
 
 @dataclass(frozen=True, slots=True)
 class NewSequence:
+    """A sequence that takes a slot in this step."""
+
     slot: int
     request: Request
     output: list[int]  # what it had generated before it was preempted
@@ -22,6 +24,8 @@ class NewSequence:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One forward pass, and the changes to the workers' slots and cache that precede it."""
+
     # Before anything else, these blocks are read out, and then these are written.
     evictions: list[int] = field(default_factory=list)
     restores: dict[int, bytes] = field(default_factory=dict)
@@ -43,6 +47,8 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
+    """What a step sampled, scored and read out."""
+
     token_ids: list[int]  # for each of `Step.sampled`, one more than it has drafts
     logprobs: dict[int, TokenLogprobs]  # by index into `token_ids`, for those who asked
     # For each of `Step.scored`, the prompt tokens that follow its computed positions.

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from serve.engine.sequence import Sequence
 
 
-class _Place(NamedTuple):
+class _Entry(NamedTuple):
+    """A sequence in the queue, behind the fields that order it."""
+
     round: int
     follows_another: bool  # of its caller's; within a round, callers who are new to it go first
     arrival: float
@@ -16,13 +18,13 @@ class _Place(NamedTuple):
     sequence: Sequence
 
 
-class _Line:
+class _Level:
     """The sequences of one priority. Each round admits one sequence of each caller."""
 
     def __init__(self) -> None:
-        self.places: list[_Place] = []  # a heap; below its top it may hold some that have left
+        self.entries: list[_Entry] = []  # a heap; below its top it may hold some that have left
         self.round = 0  # of the last to be admitted
-        self._last_rounds: dict[int, int] = {}  # of each caller who has a place
+        self._last_rounds: dict[int, int] = {}  # of each caller who has an entry
 
     def push(self, sequence: Sequence) -> None:
         request, round_ = sequence.request, 0  # one that has run before has had its turn
@@ -30,11 +32,13 @@ class _Line:
         if not sequence.run:
             round_ = max(self.round, self._last_rounds.get(request.caller, 0)) + 1
             self._last_rounds[request.caller] = round_
-        heapq.heappush(self.places, _Place(round_, follows, sequence.arrival, request.id, sequence))
+        heapq.heappush(
+            self.entries, _Entry(round_, follows, sequence.arrival, request.id, sequence)
+        )
 
     def pop(self) -> None:
-        place = heapq.heappop(self.places)
-        if self._last_rounds.get(caller := place.sequence.request.caller) == place.round:
+        entry = heapq.heappop(self.entries)
+        if self._last_rounds.get(caller := entry.sequence.request.caller) == entry.round:
             del self._last_rounds[caller]
 
 
@@ -46,8 +50,8 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
-        self._lines: dict[float, _Line] = {}
-        self._priorities: list[float] = []  # of the lines, sorted
+        self._levels: dict[float, _Level] = {}
+        self._priorities: list[float] = []  # of the levels, sorted
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -57,36 +61,39 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.request.id] = sequence
-        if sequence.priority not in self._lines:
-            self._lines[sequence.priority] = _Line()
+        if sequence.priority not in self._levels:
+            self._levels[sequence.priority] = _Level()
             insort(self._priorities, sequence.priority)
-        self._lines[sequence.priority].push(sequence)
+        self._levels[sequence.priority].push(sequence)
 
     def first(self) -> Sequence:
-        return self._lines[self._priorities[0]].places[0].sequence
+        return self._levels[self._priorities[0]].entries[0].sequence
 
     @property
     def has_less_urgent(self) -> bool:
         """Whether some wait behind `first` because of their priority."""
-        return len(self._lines) > 1
+        return len(self._levels) > 1
 
     def longest_outranked(self) -> Sequence:
         """Of those who would be next but for their priority, the one that arrived first."""
-        heads = (self._lines[priority].places[0] for priority in self._priorities[1:])
-        return min(heads, key=lambda place: place.arrival).sequence
+        heads = (self._levels[priority].entries[0] for priority in self._priorities[1:])
+        return min(heads, key=lambda entry: entry.arrival).sequence
 
     def take(self, sequence: Sequence) -> None:
         """Remove the first of some priority, whose turn it is."""
-        line = self._lines[sequence.priority]
-        line.round = max(line.round, line.places[0].round)
+        level = self._levels[sequence.priority]
+        level.round = max(level.round, level.entries[0].round)
         self.discard(sequence.request.id)
 
     def discard(self, request_id: int) -> None:
         if not (sequence := self._sequences.pop(request_id, None)):
             return
-        line = self._lines[sequence.priority]
-        while line.places and self._sequences.get(line.places[0].id) is not line.places[0].sequence:
-            line.pop()
-        if not line.places:
-            del self._lines[sequence.priority]
+        level = self._levels[sequence.priority]
+        while (
+            level.entries
+            and self._sequences.get(level.entries[0].id) is not level.entries[0].sequence
+        ):
+            level.pop()
+        if not level.entries:
+            del self._levels[sequence.priority]
             self._priorities.remove(sequence.priority)

@@ -15,12 +15,12 @@ from serve.models.spec import CacheNeed, ModelSpec
 _TOLERANCE = 1.15  # each group costs host time, so fewer are worth this many times the memory
 
 
-class Lane(NamedTuple):
-    """A part of every block. It is one cache, which at most one layer of each group uses."""
+class CacheId(NamedTuple):
+    """Names one of a rank's caches, which at most one layer of each group uses."""
 
     kv_heads: int
     head_size: int
-    number: int  # among the lanes of this shape
+    number: int  # among the caches of this shape
 
 
 def group_layers(spec: ModelSpec, stages: int) -> list[int]:
@@ -30,15 +30,15 @@ def group_layers(spec: ModelSpec, stages: int) -> list[int]:
     def cost(groups: list[int]) -> int:
         """The memory of a recent token times that of an old one, on the stage that needs most."""
         layers = list(zip(needs, groups, strict=True))
-        lanes = [set(assign_lanes([layers[index] for index in part])) for part in parts]
-        block = max(sum(map(_width, each)) for each in lanes)
+        cache_ids = [set(assign_caches([layers[index] for index in part])) for part in parts]
+        block = max(sum(map(_width, each)) for each in cache_ids)
         full = {group for need, group in layers if not need.window} or set(groups)
         return (block * len(set(groups))) * (block * len(full))
 
     sizes = {
         n * _width(need) for need, count in Counter(needs).items() for n in range(1, count + 1)
     }
-    choices = [_deal(needs, size) for size in sorted(sizes, reverse=True)]  # fewest groups first
+    choices = [_split(needs, size) for size in sorted(sizes, reverse=True)]  # fewest groups first
     least = min(map(cost, choices))
     return next(groups for groups in choices if cost(groups) <= _TOLERANCE * least)
 
@@ -48,18 +48,18 @@ def group_windows(spec: ModelSpec, stages: int) -> tuple[int | None, ...]:
     return tuple(needs[group].window for group in sorted(needs))
 
 
-def assign_lanes(layers: Sequence[tuple[CacheNeed, int]]) -> list[Lane]:
-    """The lane of each layer of a stage, given its need and its group."""
+def assign_caches(layers: Sequence[tuple[CacheNeed, int]]) -> list[CacheId]:
+    """The cache of each layer of a stage, given its need and its group."""
     taken: Counter[int] = Counter()
-    lanes = []
+    cache_ids = []
     for need, group in layers:
-        lanes.append(Lane(need.kv_heads, need.head_size, taken[group]))
+        cache_ids.append(CacheId(need.kv_heads, need.head_size, taken[group]))
         taken[group] += 1
-    return lanes
+    return cache_ids
 
 
-def _deal(needs: Sequence[CacheNeed], size: int) -> list[int]:
-    """Into groups of about `size`, like cards, so that each stage has an even share of each."""
+def _split(needs: Sequence[CacheNeed], size: int) -> list[int]:
+    """Into groups of about `size`, in rotation, so that each stage has an even share of each."""
     groups: dict[int, int] = {}
     for kind in dict.fromkeys(needs):
         layers = [index for index, need in enumerate(needs) if need == kind]
@@ -68,5 +68,5 @@ def _deal(needs: Sequence[CacheNeed], size: int) -> list[int]:
     return [groups[index] for index in range(len(needs))]
 
 
-def _width(shape: CacheNeed | Lane) -> int:
+def _width(shape: CacheNeed | CacheId) -> int:
     return shape.kv_heads * shape.head_size

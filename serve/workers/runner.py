@@ -13,7 +13,7 @@ from serve.kernels.protocol import CacheShape, Kernels, LayerCache
 from serve.models.decoder import Decoder
 from serve.workers.balancer import Balancer
 from serve.workers.blocks import Blocks
-from serve.workers.cache_groups import assign_lanes, group_layers
+from serve.workers.cache_groups import assign_caches, group_layers
 from serve.workers.forward import Bucket, Forward
 from serve.workers.ragged import Ints, spread
 from serve.workers.sampler import Sampled, Sampler
@@ -39,15 +39,17 @@ class LoadedModel:
 
     def new_caches(self, blocks: int, block_size: int) -> tuple[list[LayerCache], Blocks]:
         """The cache of each layer, which those of other groups share, and all of their memory."""
-        lanes = assign_lanes(list(zip(self.decoder.cache_needs, self.cache_groups, strict=True)))
+        cache_ids = assign_caches(
+            list(zip(self.decoder.cache_needs, self.cache_groups, strict=True))
+        )
         caches = {
-            lane: self.kernels.new_cache(
-                CacheShape(blocks, block_size, lane.kv_heads, lane.head_size, self.cache_dtype)
+            id_: self.kernels.new_cache(
+                CacheShape(blocks, block_size, id_.kv_heads, id_.head_size, self.cache_dtype)
             )
-            for lane in dict.fromkeys(lanes)
+            for id_ in dict.fromkeys(cache_ids)
         }
         tensors = [t for cache in caches.values() for t in self.kernels.cache_tensors(cache)]
-        return [caches[lane] for lane in lanes], Blocks(tensors)
+        return [caches[id_] for id_ in cache_ids], Blocks(tensors)
 
 
 class Runner:

@@ -1,9 +1,11 @@
 """Who gets the next slot: callers take turns, urgency preempts, and nobody starves."""
 
+import asyncio
 from itertools import count
 
 import pytest
 
+from serve import AsyncLLM, SamplingParams
 from tests.engine.fake_executor import make_engine, make_request, output_of, run, solo_output
 from tests.engine.test_scheduling import computed_tokens, prompt
 
@@ -124,3 +126,18 @@ def test_endless_urgent_requests_starve_nobody(seqs, pause):
         assert sum(each.priority < -(10**6) for each in engine.scheduler.running.values()) <= 1
     assert [output_of(updates, each.id) for each in patient] == list(map(solo_output, patient))
     assert sum(update.id >= 100 for update in updates) > 150
+
+
+def test_through_the_api_a_second_call_does_not_wait_for_all_the_samples_of_the_first(tiny):
+    async def main():
+        async with AsyncLLM(tiny, max_num_seqs=2) as llm:
+            params = SamplingParams(n=100, max_tokens=400, ignore_eos=True)
+            large = llm.generate("Hello", params)
+            await anext(large)
+            async for _ in llm.generate("Hello", SamplingParams(max_tokens=1)):
+                pass
+            so_far = await anext(large)
+            await large.aclose()
+        return sum(bool(sample.finish_reason) for sample in so_far.outputs)
+
+    assert asyncio.run(main()) < 50

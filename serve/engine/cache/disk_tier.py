@@ -19,9 +19,10 @@ _OUR_FILES = re.compile(r"[0-9a-f]{32}-[0-9a-f]{64}\.(kv|partial)")
 
 
 class DiskTier:
-    """`identity` is all that decides a block's bytes, other than its tokens.
+    """Keeps blocks in a folder, where they outlast the process.
 
-    The bound covers the blocks of other identities too, so those of old weights age out.
+    `identity` is all that decides a block's bytes, other than its tokens. The bound covers the
+    blocks of other identities too, so those of old weights age out.
     """
 
     lasting = True

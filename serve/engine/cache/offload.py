@@ -13,7 +13,7 @@ _MAX_BACKLOG = 2**30  # bytes waiting to be written; beyond it a slow disk costs
 
 
 class Offload:
-    """With no tiers it does nothing."""
+    """Moves evicted blocks to slower tiers, if there are any, and brings them back on a hit."""
 
     def __init__(self, tiers: Sequence[Tier] = ()) -> None:
         self._tiers = tiers

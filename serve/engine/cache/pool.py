@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 
 class BlockPool:
-    """A block that nobody holds keeps its key, and so its contents, until its memory is needed.
+    """Counts the holders of each block, finds blocks by key, and evicts the least recently used.
 
+    A block that nobody holds keeps its key, and so its contents, until its memory is needed.
     Nothing is stored for a block before its first use, so a pool of any size starts at once.
     """
 

@@ -5,7 +5,10 @@ from typing import Protocol
 
 
 class Tier(Protocol):
-    """No method raises: a block that cannot be kept or read back is a miss, and is forgotten."""
+    """A bounded store of blocks' contents, by key.
+
+    No method raises: a block that cannot be kept or read back is a miss, and is forgotten.
+    """
 
     lasting: bool  # whether it outlives the process
     max_blocks: int
@@ -21,6 +24,8 @@ class Tier(Protocol):
 
 
 class MemoryTier:
+    """Keeps blocks in host memory."""
+
     lasting = False
 
     def __init__(self, max_bytes: int, block_bytes: int) -> None:
