@@ -80,5 +80,5 @@ def _triton_kernels(device: str, batch_invariant: bool) -> "TritonKernels":
             f"The {gpu.name} is sm_{capability}, but the kernels need sm_{_LEAST_CAPABILITY} or "
             "later. Set device to cpu."
         )
-    tiling = gpu_tiling(capability, gpu.multi_processor_count)
+    tiling = gpu_tiling(capability, gpu.multi_processor_count, gpu.name)
     return TritonKernels(torch.device("cuda", index), tiling, batch_invariant)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,8 +12,7 @@ from serve.kernels.selection import select_kernels
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-# The interpreter's arithmetic in bfloat16 is wrong.
-HALF_TYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
+HALF_TYPES = [torch.float16, torch.bfloat16]
 
 
 @functools.cache
@@ -31,8 +31,45 @@ def hasten_interpreter():
     )
 
 
+@functools.cache
+def teach_interpreter_bfloat16():
+    """It keeps bfloat16 as integers, truncates when it converts, and computes with the integers."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    tl, Handle, Builder = interpreter.tl, interpreter.TensorHandle, interpreter.InterpreterBuilder
+    cast, convert, combine = Builder.cast_impl, Builder.create_fp_to_fp, Builder.binary_op
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return Handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounded(x):
+        nearest = torch.from_numpy(x.data.astype(np.float32)).bfloat16()
+        return Handle(nearest.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def cast_impl(self, x, to):
+        return rounded(widened(x)) if to.scalar == tl.bfloat16 else cast(self, widened(x), to)
+
+    def create_fp_to_fp(self, x, to, mode):
+        ours = tl.bfloat16 in (x.dtype.scalar, to.scalar)
+        return cast_impl(self, x, to) if ours else convert(self, x, to, mode)
+
+    def binary_op(self, x, y, operation):
+        result = combine(self, widened(x), widened(y), operation)
+        return (
+            rounded(result)
+            if x.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+            else result
+        )
+
+    Builder.cast_impl, Builder.create_fp_to_fp = cast_impl, create_fp_to_fp
+    Builder.binary_op = binary_op
+    Builder.get_bf16 = lambda self, value: rounded(self.get_fp32(value))
+
+
 def triton_kernels(batch_invariant):
     hasten_interpreter()
+    teach_interpreter_bfloat16()
     return select_kernels(Config("", kernels="triton", batch_invariant=batch_invariant), 1)
 
 

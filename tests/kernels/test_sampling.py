@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from serve.kernels.protocol import Draws
@@ -38,6 +37,7 @@ FILTERS = [
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
 @pytest.mark.parametrize("varying", ["seeds", "positions"])
 def test_tokens_follow_the_distribution_that_transformers_filters_give(kernels, settings, varying):
+    stats = pytest.importorskip("scipy.stats")
     rows, logits = 40_000, random_logits(1, 53)
     scores = logits / settings.get("temperature", 1)
     scores = TopKLogitsWarper(settings.get("top_k", 53))(None, scores)
@@ -53,6 +53,7 @@ def test_tokens_follow_the_distribution_that_transformers_filters_give(kernels, 
 
 
 def test_a_long_tail_of_rare_tokens_gets_its_share(kernels):
+    stats = pytest.importorskip("scipy.stats")
     rows, vocabulary = 1000, 10_001
     logits = torch.zeros(rows, vocabulary)
     logits[:, 0] = np.log(vocabulary - 1)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve.kernels.protocol import Draws, Norm
+from serve.kernels.protocol import Batch, Draws, Norm
 from serve.kernels.quantization import quantize
 from serve.kernels.reference import ReferenceKernels
-from tests.kernels.devices import HALF_TYPES, FromHost, triton_kernels
+from tests.kernels.devices import DEVICE, HALF_TYPES, ON_GPU, FromHost, triton_kernels
 from tests.kernels.test_conformance import AttentionCase, close, ints, weight
 
 REFERENCE = ReferenceKernels()
@@ -63,8 +63,8 @@ def test_products_in_16_bits_match_the_reference(half, bits, rows):
 
 
 def test_4_bit_weights_take_half_a_byte():
-    packed = triton_kernels(False).pack_linear(quantize(weight(10, 64), 4), None)
-    assert packed.matrix.elements.nbytes == 10 * 64 // 2
+    packed = triton_kernels(False).pack_linear(quantize(weight(10, 128), 4), None)
+    assert packed.weight.elements.nbytes == 10 * 128 // 2
 
 
 def test_the_norm_is_of_the_residual_as_it_is_stored(half):
@@ -88,6 +88,7 @@ def test_attention_in_16_bits_is_right_in_both_of_its_tiles(half, window):
 
 
 @pytest.mark.parametrize(("window", "pinned"), [(None, 0), (700, 0), (300, 20)])
+@pytest.mark.parametrize("half", HALF_TYPES if ON_GPU else [torch.float16], ids=str)
 def test_a_token_is_the_same_in_a_prefill_and_decoded_by_any_number_of_programs(
     half, window, pinned, monkeypatch
 ):
@@ -104,12 +105,57 @@ def test_a_token_is_the_same_in_a_prefill_and_decoded_by_any_number_of_programs(
     [whole] = case.run(FromHost(kernels, half), [1027, 1])
     close(whole, case.expected(0), 16 * torch.finfo(half).eps)
     queries, cache, batch, *rest = step["args"]
-    for position, programs in itertools.product([1023, 1026], [1, 2, 64]):
-        kernels._tiling = replace(kernels._tiling, programs=programs)
+    layouts = (1, 2**20), (64, 2**20), (1, 64)  # the last has no room for the sums of splits
+    for position, (processors, scratch) in itertools.product([1023, 1026], layouts):
+        kernels._tiling = replace(kernels._tiling, processors=processors, scratch_bytes=scratch)
         one = slice(position, position + 1)
         starts = batch.query_starts.new_tensor([0, 1])
         alone = replace(batch, positions=batch.positions[one].clone(), query_starts=starts)
         assert torch.equal(attention(queries[one], cache, alone, *rest).cpu(), whole[one])
+
+
+def test_a_long_context_is_shared_by_all_programs_however_many_sequences_decode(monkeypatch):
+    """The scratch shows the splits that were summed apart, by a program each."""
+    monkeypatch.setattr(AttentionCase, "LENGTHS", (2100,))
+    case, kernels = AttentionCase(2, 1, 16, 16, torch.float32, None, None, 1), back_end()
+    cache = kernels.new_cache(case.cache_shape)
+    for tensor in kernels.cache_tensors(cache):
+        tensor.zero_()
+    positions = ints([0] * 9 + [2099])
+    starts = ints([*range(9), *[9] * 260, 10])  # more sequences than are searched at once
+    batch = Batch(*[positions] * 3, 0 * positions, starts, case.tables, has_prefills=False)
+    scratches, new_empty = [], torch.Tensor.new_empty
+
+    def zeroed(*args, **options):
+        scratches.append(new_empty(*args, **options).zero_())
+        return scratches[-1]
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", zeroed)
+    kernels.attention(torch.ones(10, 32), cache, batch, 1.0, None)
+    split = kernels._tiling.attention_tile(True, 4, 16).split
+    weights = sorted(weight for weight in scratches[0].tolist() if weight)  # of equal keys
+    assert weights == [2100 % split] * 2 + [split] * (2100 // split * 2)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_product_is_the_same_whether_one_program_or_several_sum_its_splits(half, bits):
+    inputs = 600 if bits and not ON_GPU else 4200  # enough for two splits
+    x, w = torch.randn(2, inputs).to(half), stored(2 * 24, inputs, half, bits)
+    kernels, results = triton_kernels(batch_invariant=True), []
+    packed = FromHost(kernels, half).pack_linear(w, None, gated=True)
+    for rows in (2, 2, 700 * kernels._tiling.processors if ON_GPU else 100):
+        many = x.repeat(rows // 2, 1).to(DEVICE)
+        results.append(kernels.linear(many, packed)[:2].cpu())
+        assert not kernels._arrivals.any()
+    assert all(torch.equal(result, results[0]) for result in results)
+    close_in(half, results[0], REFERENCE.linear(x.float(), REFERENCE.pack_linear(w, None, True)))
+
+
+def test_bfloat16_is_rounded_to_the_nearest():
+    total, x = torch.randn(2, 50, 64).bfloat16()
+    expected = (total.float() + 0.5 * x.float()).bfloat16()
+    back_end(torch.bfloat16).add_gated(total, x, torch.zeros(50, 1).bfloat16())
+    assert torch.equal(total, expected)
 
 
 def test_blocks_beyond_2_to_the_31_elements_are_reached(monkeypatch):

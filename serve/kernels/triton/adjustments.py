@@ -6,7 +6,7 @@ from torch import Tensor
 
 from serve.kernels.protocol import Biases, Penalties
 from serve.kernels.triton.rows import piece
-from serve.kernels.triton.tiles import Tiling
+from serve.kernels.triton.tiles import Tiling, cdiv
 
 _PIECE = 2048  # of a row of logits
 _COUNTED_AT_ONCE = 256
@@ -31,7 +31,7 @@ def _launch_entries(
     """Nothing is fused, so that each operation rounds as it does on every back end."""
     width = logits.shape[1]
     rows, block, warps = tiling.row_tile(min(width, _PIECE))
-    grid = -(-count // rows), -(-width // block)
+    grid = cdiv(count, rows), cdiv(width, block)
     kernel[grid](logits, *args, count, width, rows, block, num_warps=warps, enable_fp_fusion=False)
 
 

@@ -2,10 +2,13 @@
 
 A tile's rows are a sequence's (token, query head) pairs for one KV head, so a key is read once for
 all the heads that share it. Keys are taken in tiles, and tiles in splits, both at fixed positions.
-Each split is summed from nothing and the sums are folded in order, either by one program or, when
-there are too few sequences to fill the chip, by `_merge` after several programs have shared them.
-A tile or a split that a row cannot see leaves its sums exactly as they were. So for a given tile
-shape, a token's result does not depend on what else is in the step.
+Each split is summed from nothing and the sums are folded in order. A tile or a split that a row
+cannot see leaves its sums exactly as they were. So for a given tile shape, a token's result does
+not depend on what else is in the step.
+
+Programs take items of work in turn, so a grid need not follow the lengths of sequences. In a
+prefill an item is a tile of rows. In decoding it is one split of one sequence, so that a long
+context is shared by the whole chip, and `_merge` folds the sums afterwards.
 
 A sum is a triple for each row: the greatest score, the total of 2**(score - greatest), and the
 values mixed by those weights.
@@ -21,125 +24,128 @@ from torch import Tensor
 from serve.kernels.protocol import Batch
 from serve.kernels.triton.cache import Cache, find_entries, load_entries, places_of
 from serve.kernels.triton.products import dot
-from serve.kernels.triton.tiles import Tiling
+from serve.kernels.triton.tiles import Tiling, cdiv, next_power_of_2
 
 _NO_SCORE = tl.constexpr(-1e38)  # finite, so that the difference of two is 0 and not NaN
 _HEADER = tl.constexpr(4)  # floats before a stored sum's values: two, and padding to 16 bytes
 _SEARCHED_AT_ONCE = tl.constexpr(256)
-_LENGTHS = ["sequences", "window", "pinned", "max_splits"]
+_LENGTHS = ["sequences", "window", "pinned", "room"]
+_LOG2_E = math.log2(math.e)
 
 
 def attend(
     queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None, pinned: int,
     tiling: Tiling,
 ) -> Tensor:  # fmt: skip
-    """Every call makes the same three launches, if only on empty grids, and so compiles all."""
-    _, kv_heads, block_size, head_size = cache.keys.elements.shape
-    tokens, sequences = len(queries), len(batch.query_starts) - 1
-    group = queries.shape[1] // head_size // kv_heads
-    padded_group = triton.next_power_of_2(group)
-    context = batch.block_tables.shape[1] * block_size
+    kv_heads, block_size, head_size, *_ = cache.shape
+    (tokens, width), sequences = queries.shape, batch.query_starts.shape[0] - 1
+    group = width // head_size // kv_heads
+    padded_group, context = next_power_of_2(group), batch.block_tables.shape[1] * block_size
     window, pinned = min(window or context, context), min(pinned, context)
-
-    split = tiling.split
-    max_splits = min(triton.cdiv(context, split), (pinned + window) // split + 3)
-    sum_size = group * (_HEADER.value + head_size)
-    scratch, lanes = _plan_splits(queries, sequences * kv_heads, max_splits, sum_size, tiling)
+    itemsize = max(queries.itemsize, cache.keys.elements.itemsize)
 
     out = torch.empty_like(queries)
-    shared = out, scratch, places_of(batch), sequences, window, pinned, max_splits
-    itemsize = max(queries.itemsize, cache.keys.elements.itemsize)
-    for decoding in (True, False):
+    # As large in every step, so that one allocation serves all and any step shows what it takes.
+    scratch = queries.new_empty(tiling.scratch_bytes // 4, dtype=torch.float32)
+    room = tiling.scratch_bytes // (4 * kv_heads * group * (_HEADER.value + head_size))
+    shared = out, scratch, places_of(batch), sequences, window, pinned, room
+    for decoding in [True] * batch.has_decodes + [False] * batch.has_prefills:
         tile = tiling.attention_tile(decoding, itemsize, head_size)
         rows = max(tile.rows, padded_group)
-        tiles = tokens * group // rows + sequences if tokens > sequences else 0
-        # Prefill has tiles enough, so it keeps a second set of sums only for the same answer.
-        in_splits = decoding or tiling.batch_invariant or itemsize == 4
-        _attention[(sequences, kv_heads, lanes) if decoding else (tiles, kv_heads, 1)](
-            *shared, queries, *cache, scale * math.log2(math.e), decoding,
-            group, rows, tile.columns, split if in_splits else None,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        if decoding:
+            most = sequences * cdiv(context, tile.split)
+            programs = min(max(tile.resident * tiling.processors // kv_heads, 1), most)
+        else:  # each sequence may end in a partial tile, but few steps have many prompts
+            programs = tokens * group // rows + min(sequences, tile.resident)
+        _attention[kv_heads, programs](
+            *shared, queries, *cache, scale * _LOG2_E, decoding, group, rows, tile.columns,
+            tile.split, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
         )  # fmt: skip
-    _merge[sequences if lanes > 1 else 0, kv_heads](
-        *shared, cache.values, group, padded_group, split, enable_fp_fusion=False
-    )
+        if decoding:
+            _merge[kv_heads, min(sequences, tiling.processors * 2)](
+                *shared, cache.shape, group, padded_group,
+                tile.split, tiling.merged_at_once, enable_fp_fusion=False,
+            )  # fmt: skip
     return out
-
-
-def _plan_splits(
-    like: Tensor, tiles: int, max_splits: int, sum_size: int, tiling: Tiling
-) -> tuple[Tensor, int]:
-    """Room for the sums of splits, and how many programs share each of the decoding `tiles`."""
-    most_tiles = min(tiling.programs // 2, tiling.scratch_bytes // (4 * max_splits * sum_size))
-    # As large in every step, so that one allocation serves all and any step shows what it takes.
-    scratch = like.new_empty(max(most_tiles * max_splits * sum_size, 1), dtype=torch.float32)
-    return scratch, min(tiling.programs // tiles, max_splits) if tiles <= most_tiles else 1
 
 
 @triton.jit(do_not_specialize=[*_LENGTHS, "decoding"])
 def _attention(
-    out, scratch, places, sequences, window, pinned, max_splits, queries, keys, values, scale,
-    decoding, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+    out, scratch, places, sequences, window, pinned, room, queries, keys, values,
+    SHAPE: tl.constexpr, scale, decoding, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
-    """The decoding launch takes the sequences that have one token, and the other the rest."""
-    if decoding:
-        sequence, tile = tl.program_id(0), 0
-    else:
-        sequence, tile = _find_tile(places.query_starts, sequences, GROUP, ROWS)
-    start = tl.load(places.query_starts + sequence)
-    length = tl.load(places.query_starts + sequence + 1) - start
-    if ((length == 1) != decoding) | (tile * ROWS >= length * GROUP):
-        return
+    """The decoding launch takes the sequences that have one token, and the other the rest.
 
-    rows = tile * ROWS + tl.arange(0, ROWS)
-    cells, live = _find_rows(start, length, rows, values, GROUP)
-    q = tl.load(queries + cells, live, 0)
-    origin = tl.load(places.positions + start)
-    first = origin + tile * ROWS // GROUP
-    last = origin + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, length - 1)
-    sight = tl.minimum(origin + rows // GROUP, last), first, last, window, pinned
-    slot = tl.load(places.slots + start)
-
-    if SPLIT is None:
-        total = _sum_keys(q, keys, values, places, slot, scale, sight, 0, last + 1, KEYS)
-        tl.store(out + cells, _normalised(total), live)
-    else:
-        lanes = tl.num_programs(2)
-        total = _empty_sum(ROWS, values.padded_size)
-        gap, skipped = _find_gap(0, last + 1, first - window, pinned, SPLIT)
-        for index in range(tl.program_id(2), (last - skipped) // SPLIT + 1, lanes):
-            begin = index * SPLIT + tl.where(index * SPLIT < gap, 0, skipped)
-            end = tl.minimum(begin + SPLIT, last + 1)
-            part = _sum_keys(q, keys, values, places, slot, scale, sight, begin, end, KEYS)
-            if lanes > 1:
-                _store_sum(_find_sums(scratch, index, max_splits, rows, values, GROUP), part, live)
-            total = _fold(total, part)
-        if lanes == 1:
-            tl.store(out + cells, _normalised(total), live)
+    Where the two have one tile they are one binary, and so round alike.
+    """
+    work = places, sequences, window, pinned, decoding
+    item = tl.program_id(1)
+    sequence, first_item, items = _find_item(work, item, GROUP, ROWS, SPLIT)
+    while sequence < sequences:
+        # The first item takes all of a sequence whose sums the scratch has no room for.
+        merged = decoding & (items > 1) & (first_item + items <= room)
+        if merged | (item == first_item) | ~decoding:
+            start = tl.load(places.query_starts + sequence)
+            length = tl.load(places.query_starts + sequence + 1) - start
+            # Later tiles see more keys, so they start first.
+            first_row = tl.where(decoding, 0, first_item + items - 1 - item) * ROWS
+            rows = first_row + tl.arange(0, ROWS)
+            cells, live = _find_rows(start, length, rows, SHAPE, GROUP)
+            q = tl.load(queries + cells, live, 0)
+            context = keys, values, places, tl.load(places.slots + start)
+            origin = tl.load(places.positions + start)
+            first = origin + first_row // GROUP
+            last = origin + tl.minimum((first_row + ROWS - 1) // GROUP, length - 1)
+            sight = tl.minimum(origin + rows // GROUP, last), first, last, window, pinned
+            if SPLIT == 0:
+                total = _sum_keys(q, context, scale, sight, 0, last + 1, SHAPE, KEYS)
+                tl.store(out + cells, _normalised(total), live)
+            else:
+                total = _empty_sum(ROWS, SHAPE.padded_size)
+                gap, skipped = _find_gap(0, last + 1, first - window, pinned, SPLIT)
+                lowest = tl.where(merged, item - first_item, 0)
+                for index in range(lowest, tl.where(merged, lowest, (last - skipped) // SPLIT) + 1):
+                    begin = index * SPLIT + tl.where(index * SPLIT < gap, 0, skipped)
+                    end = tl.minimum(begin + SPLIT, last + 1)
+                    part = _sum_keys(q, context, scale, sight, begin, end, SHAPE, KEYS)
+                    total = _fold(total, part)
+                if merged:
+                    _store_sum(_find_sums(scratch, item, rows, SHAPE, GROUP), total, live)
+                else:
+                    tl.store(out + cells, _normalised(total), live)
+        item += tl.num_programs(1)
+        sequence, first_item, items = _find_item(work, item, GROUP, ROWS, SPLIT)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def _merge(
-    out, scratch, places, sequences, window, pinned, max_splits, values,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
+    out, scratch, places, sequences, window, pinned, room, SHAPE: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
-    start = tl.load(places.query_starts + tl.program_id(0))
-    if tl.load(places.query_starts + tl.program_id(0) + 1) - start != 1:
-        return
-    rows = tl.arange(0, ROWS)
-    cells, live = _find_rows(start, 1, rows, values, GROUP)
-    position = tl.load(places.positions + start)
-    _, skipped = _find_gap(0, position + 1, position - window, pinned, SPLIT)
-    total = _empty_sum(ROWS, values.padded_size)
-    for index in tl.range(0, (position - skipped) // SPLIT + 1, loop_unroll_factor=4):
-        sums = _find_sums(scratch, index, max_splits, rows, values, GROUP)
-        total = _fold(total, _load_sum(sums, live))
-    tl.store(out + cells, _normalised(total), live)
+    work, rows = (places, sequences, window, pinned, True), tl.arange(0, ROWS)
+    for sequence in range(tl.program_id(1), sequences, tl.num_programs(1)):
+        first_item, items = 0, 0
+        for base in range(0, sequence + 1, _SEARCHED_AT_ONCE):
+            each, counts = _count_items(work, base, GROUP, ROWS, SPLIT)
+            first_item += tl.sum(tl.where(each < sequence, counts, 0))
+            items += tl.sum(tl.where(each == sequence, counts, 0))
+        if (items > 1) & (first_item + items <= room):
+            start = tl.load(places.query_starts + sequence)
+            cells, live = _find_rows(start, 1, rows, SHAPE, GROUP)
+            total = _empty_sum(ROWS, SHAPE.padded_size)
+            for base in range(0, items, AT_ONCE):
+                for index in tl.static_range(AT_ONCE):
+                    item = first_item + base + index
+                    sums = _find_sums(scratch, item, rows, SHAPE, GROUP)
+                    total = _fold(total, _load_sum(sums, live, item < first_item + items))
+            tl.store(out + cells, _normalised(total), live)
 
 
 @triton.jit
-def _sum_keys(q, keys, values, places, slot, scale, sight, begin, end, KEYS: tl.constexpr):
+def _sum_keys(q, context, scale, sight, begin, end, SHAPE: tl.constexpr, KEYS: tl.constexpr):
     """The sum over those of the keys from `begin` to `end` that each row sees."""
+    keys, values, places, slot = context
     positions, first, last, window, pinned = sight
     peak, weight, mixed = _empty_sum(q.shape[0], q.shape[1])
     gap, skipped = _find_gap(begin, end, first - window, pinned, KEYS)
@@ -148,8 +154,8 @@ def _sum_keys(q, keys, values, places, slot, scale, sight, begin, end, KEYS: tl.
         seen = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
         # Other entries may hold anything, and 0 * NaN would reach every row.
         live = (seen < end) & ((seen > first - window) | (seen < pinned))
-        entries = find_entries(keys, places, slot, seen, tl.program_id(1), live)
-        k = load_entries(keys, entries, live).to(q.dtype)
+        entries = find_entries(places, slot, seen, tl.program_id(0), live, SHAPE)
+        k = load_entries(keys, entries, live, SHAPE).to(q.dtype)
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], KEYS), 0, tl.float32)) * scale
         if (start + KEYS - 1 > first) | (start <= last - window):  # some row misses some key
             behind = positions[:, None] - seen[None, :]
@@ -157,34 +163,51 @@ def _sum_keys(q, keys, values, places, slot, scale, sight, begin, end, KEYS: tl.
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        v = load_entries(values, entries, live).to(q.dtype)
+        v = load_entries(values, entries, live, SHAPE).to(q.dtype)
         mixed = dot(shares.to(q.dtype), v, mixed * decay[:, None])
         peak, weight = new_peak, weight * decay + tl.sum(shares, 1)
     return peak, weight, mixed
 
 
 @triton.jit
-def _find_tile(query_starts, sequences, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """Sequence s has the tiles from start * GROUP // ROWS + s on, which leaves room for its last.
-
-    Later tiles see more keys, so they are launched first.
-    """
-    index = tl.num_programs(0) - 1 - tl.program_id(0)
-    sequence = -1
-    for base in range(0, sequences, _SEARCHED_AT_ONCE):
-        each = base + tl.arange(0, _SEARCHED_AT_ONCE)
-        firsts = tl.load(query_starts + each, each < sequences, 0) * GROUP // ROWS + each
-        sequence += tl.sum(((each < sequences) & (firsts <= index)).to(tl.int32))
-    return sequence, index - tl.load(query_starts + sequence) * GROUP // ROWS - sequence
+def _find_item(work, item, GROUP: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr):
+    """Its sequence, past the last if there is none, and that one's first item and items."""
+    base, sequence, first_item, items = 0, 0, 0, 0
+    while (base < work[1]) & (sequence == base):
+        _each, counts = _count_items(work, base, GROUP, ROWS, SPLIT)
+        ends = first_item + tl.cumsum(counts, 0)
+        earlier = ends <= item
+        sequence += tl.sum(earlier.to(tl.int32))
+        items = tl.sum(tl.where(~earlier & (ends - counts <= item), counts, 0))
+        first_item += tl.sum(tl.where(earlier, counts, 0))
+        base += _SEARCHED_AT_ONCE
+    return sequence, first_item, items
 
 
 @triton.jit
-def _find_rows(start, length, rows, pages, GROUP: tl.constexpr):
+def _count_items(work, base, GROUP: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr):
+    """The sequences from `base` on, and how many items each has in this launch."""
+    places, sequences, window, pinned, decoding = work
+    each = base + tl.arange(0, _SEARCHED_AT_ONCE)
+    starts = tl.load(places.query_starts + each, each < sequences, 0)
+    lengths = tl.load(places.query_starts + each + 1, each < sequences, 0) - starts
+    counts = tl.where(lengths > 1, (lengths * GROUP + ROWS - 1) // ROWS, 0)
+    if SPLIT > 0:
+        positions = tl.load(places.positions + starts, lengths == 1, 0)
+        skipped = _find_gap(0, positions + 1, positions - window, pinned, SPLIT)[1]
+        splits = tl.where(lengths == 1, (positions - skipped) // SPLIT + 1, 0)
+        counts = tl.where(decoding, splits, counts)
+    return each, counts
+
+
+@triton.jit
+def _find_rows(start, length, rows, SHAPE: tl.constexpr, GROUP: tl.constexpr):
     """The offsets of a sequence's rows in the queries and in the result, and which exist."""
-    tokens, dims = start.to(tl.int64) + rows // GROUP, tl.arange(0, pages.padded_size)[None, :]
-    heads = (tokens * pages.heads + tl.program_id(1)) * GROUP + rows % GROUP
-    live = (rows < length * GROUP)[:, None] & (dims < pages.head_size)
-    return heads[:, None] * pages.head_size + dims, live
+    tokens, dims = start.to(tl.int64) + rows // GROUP, tl.arange(0, SHAPE.padded_size)[None, :]
+    heads = (tokens * SHAPE.heads + tl.program_id(0)) * GROUP + rows % GROUP
+    return heads[:, None] * SHAPE.head_size + dims, (rows < length * GROUP)[:, None] & (
+        dims < SHAPE.head_size
+    )
 
 
 @triton.jit
@@ -215,11 +238,12 @@ def _normalised(total):
 
 
 @triton.jit
-def _find_sums(scratch, index, max_splits, rows, pages, GROUP: tl.constexpr):
-    """The scratch is [sequences, KV heads, max_splits, GROUP, header + head_size]."""
-    split = (tl.program_id(0) * pages.heads + tl.program_id(1)) * max_splits + index
-    headers = scratch + (split * GROUP + rows) * (_HEADER + pages.head_size)
-    return headers, rows < GROUP, headers[:, None] + _HEADER + tl.arange(0, pages.padded_size)
+def _find_sums(scratch, item, rows, SHAPE: tl.constexpr, GROUP: tl.constexpr):
+    """The scratch is [items, KV heads, GROUP, header + head_size]."""
+    headers = scratch + ((item * SHAPE.heads + tl.program_id(0)) * GROUP + rows) * (
+        _HEADER + SHAPE.head_size
+    )
+    return headers, rows < GROUP, headers[:, None] + _HEADER + tl.arange(0, SHAPE.padded_size)
 
 
 @triton.jit
@@ -231,6 +255,9 @@ def _store_sum(sums, part, live):
 
 
 @triton.jit
-def _load_sum(sums, live):
+def _load_sum(sums, live, stored):
+    """One that was not stored is empty."""
     headers, exists, cells = sums
-    return tl.load(headers, exists, 0), tl.load(headers + 1, exists, 0), tl.load(cells, live, 0)
+    exists, live = tl.where(stored, exists, False), tl.where(stored, live, False)
+    peak, weight = tl.load(headers, exists, _NO_SCORE), tl.load(headers + 1, exists, 0)
+    return peak, weight, tl.load(cells, live, 0)

@@ -22,17 +22,17 @@ from serve.kernels.protocol import (
 )
 from serve.kernels.triton import adjustments, rows, sampling
 from serve.kernels.triton.attention import attend
-from serve.kernels.triton.cache import Cache, new_pages, rope_and_store
+from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
 from serve.kernels.triton.graphs import Graphs
-from serve.kernels.triton.products import multiply
+from serve.kernels.triton.products import MAX_SPLIT_TILES, multiply
 from serve.kernels.triton.tiles import Tiling, next_power_of_2
-from serve.kernels.triton.weights import Matrix, pack
+from serve.kernels.triton.weights import PackedWeight, pack
 
 
 @dataclass(frozen=True, slots=True)
 class _Linear:
-    matrix: Matrix
+    weight: PackedWeight
     dtype: torch.dtype  # of the activations that it meets
     plain: bool  # whether cuBLAS may take it
 
@@ -46,13 +46,14 @@ class TritonKernels:
         self.name = f"triton-{card}{'-invariant' if batch_invariant else ''}"
         self.device = device
         self._tiling = replace(tiling, batch_invariant=batch_invariant)
+        self._arrivals = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
         self._graphs = Graphs(device) if on_gpu else None
 
     def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> _Linear:
         dtype = self.activation_dtype(weight.dtype)
         plain = isinstance(weight, Tensor) and weight.dtype == dtype
-        matrix = pack([weight], None if bias is None else bias.to(dtype), gated, self.device)
-        return _Linear(matrix, dtype, plain and not self._tiling.batch_invariant)
+        packed = pack([weight], None if bias is None else bias.to(dtype), gated, self.device)
+        return _Linear(packed, dtype, plain and not self._tiling.batch_invariant)
 
     def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertWeights:
         return ExpertWeights(
@@ -71,24 +72,24 @@ class TritonKernels:
         return default, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> Cache:
-        return Cache(new_pages(shape, self.device), new_pages(shape, self.device))
+        return new_cache(shape, self.device)
 
     def cache_tensors(self, cache: Cache) -> Sequence[Tensor]:
-        parts = [part for pages in cache for part in (pages.elements, pages.scales)]
+        parts = [part for pages in (cache.keys, cache.values) for part in pages]
         return [part.flatten(1).view(torch.uint8) for part in parts if part is not None]
 
     def embed(self, token_ids: Tensor, table: _Linear, first_id: int, scale: float) -> Tensor:
-        return rows.embed(token_ids, table.matrix, first_id, scale, table.dtype, self._tiling)
+        return rows.embed(token_ids, table.weight, first_id, scale, table.dtype, self._tiling)
 
     def linear(self, x: Tensor, weight: _Linear) -> Tensor:
-        matrix = weight.matrix
+        packed = weight.weight
         if not weight.plain:
-            return self._multiply(x, matrix, x.dtype)
-        y = functional.linear(x, matrix.elements, matrix.bias)
-        return rows.activate(y, self._tiling) if matrix.gated else y
+            return multiply(x, packed, x.dtype, self._arrivals, self._tiling)
+        y = functional.linear(x, packed.elements, packed.bias)
+        return rows.activate(y, self._tiling) if packed.gated else y
 
     def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
-        return self._multiply(hidden, head.matrix, torch.float32)
+        return multiply(hidden, head.weight, torch.float32, self._arrivals, self._tiling)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
@@ -147,7 +148,3 @@ class TritonKernels:
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._graphs.capture(forward) if self._graphs else forward
-
-    def _multiply(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        out = x.new_empty(len(x), matrix.outputs.value, dtype=dtype)
-        return multiply(x, matrix, out, self._tiling.product_tile(len(x), x.itemsize))

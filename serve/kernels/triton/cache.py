@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from serve.kernels.protocol import Batch, CacheShape, QKNorm
-from serve.kernels.triton.tiles import LEAST_DOT, Tiling
+from serve.kernels.triton.tiles import LEAST_DOT, Tiling, cdiv, next_power_of_2
 
 
 class Pages(NamedTuple):
@@ -16,16 +16,22 @@ class Pages(NamedTuple):
 
     elements: Tensor  # [blocks, heads, block_size, head_size]
     scales: Tensor | None  # [blocks, heads, block_size], float32, if the elements are int8
-    heads: tl.constexpr
-    block_size: tl.constexpr
-    head_size: tl.constexpr
-    padded_size: tl.constexpr  # of a head in a tile
-    limit: tl.constexpr  # the greatest element
+
+
+class PageShape(NamedTuple):
+    """What kernels are compiled for. As one constant it costs a launch less than several."""
+
+    heads: int
+    block_size: int
+    head_size: int
+    padded_size: int  # of a head in a tile
+    limit: float  # the greatest element
 
 
 class Cache(NamedTuple):
     keys: Pages
     values: Pages
+    shape: PageShape
 
 
 class Places(NamedTuple):
@@ -35,72 +41,73 @@ class Places(NamedTuple):
     slots: Tensor
     query_starts: Tensor
     block_tables: Tensor
-    max_blocks: tl.constexpr
+    max_blocks: int
 
 
 def places_of(batch: Batch) -> Places:
     tables = batch.block_tables
-    return Places(
-        batch.positions, batch.slots, batch.query_starts, tables, tl.constexpr(tables.shape[1])
-    )
+    return Places(batch.positions, batch.slots, batch.query_starts, tables, tables.shape[1])
 
 
-def new_pages(shape: CacheShape, device: torch.device) -> Pages:
+def new_cache(shape: CacheShape, device: torch.device) -> Cache:
     entries, quantized = (shape.blocks, shape.heads, shape.block_size), shape.dtype == torch.int8
-    padded_size = max(triton.next_power_of_2(shape.head_size), LEAST_DOT)
+    padded_size = max(next_power_of_2(shape.head_size), LEAST_DOT)
     limit = 127.0 if quantized else torch.finfo(shape.dtype).max
-    return Pages(
-        torch.empty(*entries, shape.head_size, dtype=shape.dtype, device=device),
-        torch.empty(entries, dtype=torch.float32, device=device) if quantized else None,
-        *map(tl.constexpr, (shape.heads, shape.block_size, shape.head_size, padded_size, limit)),
+    keys, values = (
+        Pages(
+            torch.empty(*entries, shape.head_size, dtype=shape.dtype, device=device),
+            torch.empty(entries, dtype=torch.float32, device=device) if quantized else None,
+        )
+        for _ in range(2)
     )
+    return Cache(keys, values, PageShape(*entries[1:], shape.head_size, padded_size, limit))
 
 
 @triton.jit
-def find_entries(pages, places, slots, positions, heads, live):
+def find_entries(places, slots, positions, heads, live, SHAPE: tl.constexpr):
     """In 64 bits, since a large cache has more than 2**31 elements."""
     table = places.block_tables + slots.to(tl.int64) * places.max_blocks
-    blocks = tl.load(table + positions // pages.block_size, live, 0).to(tl.int64)
-    return (blocks * pages.heads + heads) * pages.block_size + positions % pages.block_size
+    blocks = tl.load(table + positions // SHAPE.block_size, live, 0).to(tl.int64)
+    return (blocks * SHAPE.heads + heads) * SHAPE.block_size + positions % SHAPE.block_size
 
 
 @triton.jit
-def load_entries(pages, entries, live):
+def load_entries(pages, entries, live, SHAPE: tl.constexpr):
     """[entries, padded_size]. What is not live is 0, whatever the memory holds."""
-    dims = tl.arange(0, pages.padded_size)[None, :]
-    cells = pages.elements + entries[:, None] * pages.head_size + dims
-    x = tl.load(cells, live[:, None] & (dims < pages.head_size), 0)
+    dims = tl.arange(0, SHAPE.padded_size)[None, :]
+    cells = pages.elements + entries[:, None] * SHAPE.head_size + dims
+    x = tl.load(cells, live[:, None] & (dims < SHAPE.head_size), 0)
     if pages.scales is not None:
         x = x.to(tl.float32) * tl.load(pages.scales + entries, live, 0)[:, None]
     return x
 
 
 @triton.jit
-def _store_entries(pages, entries, x, live):
+def _store_entries(pages, entries, x, live, SHAPE: tl.constexpr):
     """`x` is [tokens, heads, padded_size], and the others are [tokens, heads, 1]."""
-    dims = tl.arange(0, pages.padded_size)[None, None, :]
+    dims = tl.arange(0, SHAPE.padded_size)[None, None, :]
     if pages.scales is not None:
         # max skips NaN, so the sum brings it back: a spoilt key must spoil its scores.
         peaks = tl.max(tl.abs(x), 2, keep_dims=True) + tl.sum(x * 0, 2, keep_dims=True)
-        scales = peaks / pages.limit
+        scales = peaks / SHAPE.limit
         tl.store(pages.scales + entries, scales, live)
         x = tl.floor(x / tl.where(scales > 0, scales, 1) + 0.5)
-    x = tl.clamp(x, -pages.limit, pages.limit, propagate_nan=tl.PropagateNan.ALL)
-    cells = pages.elements + entries * pages.head_size + dims
-    tl.store(cells, x, live & (dims < pages.head_size))
+    x = tl.clamp(x, -SHAPE.limit, SHAPE.limit, propagate_nan=tl.PropagateNan.ALL)
+    cells = pages.elements + entries * SHAPE.head_size + dims
+    tl.store(cells, x, live & (dims < SHAPE.head_size))
 
 
 def rope_and_store(
     qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: Cache, batch: Batch, tiling: Tiling
 ) -> Tensor:
-    _, kv_heads, _, head_size = cache.keys.elements.shape
-    count, heads = len(qkv), qkv.shape[1] // head_size - 2 * kv_heads
+    kv_heads, _, head_size, padded_size, _ = cache.shape
+    count, heads = qkv.shape[0], qkv.shape[1] // head_size - 2 * kv_heads
     queries = qkv.new_empty(count, heads * head_size)
-    padded_heads, padded_kv_heads = map(triton.next_power_of_2, (heads, kv_heads))
-    tokens, _, warps = tiling.row_tile(padded_heads * cache.keys.padded_size.value)
+    padded_heads, padded_kv_heads = map(next_power_of_2, (heads, kv_heads))
+    tokens, _, warps = tiling.row_tile(padded_heads * padded_size)
     gains = (norm.query, norm.key, float(norm.epsilon)) if norm else (None, None, 0.0)
-    whole_row = norm is not None and len(norm.query) > head_size
-    _rope_and_store[triton.cdiv(count, tokens),](
+    whole_row = norm is not None and norm.query.shape[0] > head_size
+    _rope_and_store[cdiv(count, tokens),](
         queries, qkv, *gains, rope, batch.rope_rows, *cache, places_of(batch), count,
         whole_row, rope.shape[1] // 2, heads, padded_heads, padded_kv_heads, tokens,
         num_warps=warps,
@@ -110,16 +117,17 @@ def rope_and_store(
 
 @triton.jit(do_not_specialize=["count"])
 def _rope_and_store(
-    queries, qkv, query_gains, key_gains, epsilon, rope, rope_rows, keys, values, places, count,
-    WHOLE_ROW: tl.constexpr, PAIRS: tl.constexpr, HEADS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr, TOKENS: tl.constexpr,
+    queries, qkv, query_gains, key_gains, epsilon, rope, rope_rows, keys, values,
+    SHAPE: tl.constexpr, places, count, WHOLE_ROW: tl.constexpr, PAIRS: tl.constexpr,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_KV_HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ):  # fmt: skip
     """Tensors are [tokens, heads, padded_size]."""
-    SIZE: tl.constexpr = keys.head_size
+    SIZE: tl.constexpr = SHAPE.head_size
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
-    dims = tl.arange(0, keys.padded_size)[None, None, :]
+    dims = tl.arange(0, SHAPE.padded_size)[None, None, :]
     present = tokens < count
-    row = qkv + tokens * ((HEADS + 2 * keys.heads) * SIZE)
+    row = qkv + tokens * ((HEADS + 2 * SHAPE.heads) * SIZE)
     angles = rope + tl.load(rope_rows + tokens, present, 0).to(tl.int64) * (2 * PAIRS)
     turn = _load_turn(angles, dims, PAIRS)
 
@@ -129,18 +137,18 @@ def _rope_and_store(
     tl.store(queries + (tokens * HEADS + heads) * SIZE + dims, q, live)
 
     kv_heads = tl.arange(0, PADDED_KV_HEADS)[None, :, None]
-    kept = present & (kv_heads < keys.heads)
+    kept = present & (kv_heads < SHAPE.heads)
     kv_live = kept & (dims < SIZE)
     row += HEADS * SIZE
     k = _rotated(
-        row, kv_heads, dims, kv_live, turn, key_gains, epsilon, WHOLE_ROW, keys.heads, SIZE
+        row, kv_heads, dims, kv_live, turn, key_gains, epsilon, WHOLE_ROW, SHAPE.heads, SIZE
     )
-    v = tl.load(row + (keys.heads + kv_heads) * SIZE + dims, kv_live, 0).to(tl.float32)
+    v = tl.load(row + (SHAPE.heads + kv_heads) * SIZE + dims, kv_live, 0).to(tl.float32)
     slots = tl.load(places.slots + tokens, present, 0)
     positions = tl.load(places.positions + tokens, present, 0)
-    entries = find_entries(keys, places, slots, positions, kv_heads, present)
-    _store_entries(keys, entries, k, kept)
-    _store_entries(values, entries, tl.where(tl.abs(v) < float("inf"), v, 0), kept)
+    entries = find_entries(places, slots, positions, kv_heads, present, SHAPE)
+    _store_entries(keys, entries, k, kept, SHAPE)
+    _store_entries(values, entries, tl.where(tl.abs(v) < float("inf"), v, 0), kept, SHAPE)
 
 
 @triton.jit

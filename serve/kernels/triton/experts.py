@@ -14,16 +14,16 @@ from torch import Tensor
 from serve.kernels.protocol import Routing
 from serve.kernels.triton.products import Queues, multiply_grouped
 from serve.kernels.triton.rows import launch_pieces, piece
-from serve.kernels.triton.tiles import Tiling
-from serve.kernels.triton.weights import Matrix
+from serve.kernels.triton.tiles import Tiling, cdiv, next_power_of_2
+from serve.kernels.triton.weights import PackedWeight
 
 _PAIRS_AT_ONCE = tl.constexpr(1024)
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
-    gate_up: Matrix
-    down: Matrix
+    gate_up: PackedWeight
+    down: PackedWeight
 
     @property
     def count(self) -> int:
@@ -35,7 +35,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool, tiling: Tiling) -> Rout
     chosen = logits.new_empty(count, top_k, dtype=torch.int32)
     routing = Routing(chosen, torch.empty_like(chosen, dtype=torch.float32))
     rows, block, warps = tiling.row_tile(experts)
-    _route[triton.cdiv(count, rows),](
+    _route[cdiv(count, rows),](
         logits, routing, count, top_k, renormalize, experts, rows, block, num_warps=warps
     )
     return routing
@@ -71,14 +71,13 @@ def mix(
     (tokens, top_k), pairs = routing.experts.shape, routing.experts.numel()
     queues = Queues(
         placement.new_empty(weights.count, tokens),
-        placement.new_empty(triton.next_power_of_2(weights.count)),
+        placement.new_empty(next_power_of_2(weights.count)),
     )
     _enqueue[len(queues.lengths),](queues, routing.experts, placement, tokens, top_k)
 
-    tile = tiling.product_tile(pairs // len(placement), x.itemsize)
-    inner = x.new_empty(pairs, weights.gate_up.outputs.value)
-    multiply_grouped(x, weights.gate_up, inner, queues, tile)
-    results = multiply_grouped(inner, weights.down, x.new_empty(pairs, x.shape[1]), queues, tile)
+    rows_each = pairs // placement.shape[0]
+    inner = multiply_grouped(x, weights.gate_up, queues, pairs, rows_each, tiling)
+    results = multiply_grouped(inner, weights.down, queues, pairs, rows_each, tiling)
 
     out = torch.empty_like(x)
     launch_pieces(_weighted_sum, out, tiling, results, routing, placement, top_k)
@@ -117,7 +116,7 @@ def _weighted_sum(
 
 def tally(routing: Routing, counts: Tensor) -> None:
     pairs = routing.experts.numel()
-    _tally[triton.cdiv(pairs, _PAIRS_AT_ONCE.value),](counts, routing.experts, pairs)
+    _tally[cdiv(pairs, _PAIRS_AT_ONCE.value),](counts, routing.experts, pairs)
 
 
 @triton.jit(do_not_specialize=["counts", "count"])

@@ -1,21 +1,34 @@
 """Matrix products with a fused bias, gate and dequantization, for one weight or for experts.
 
-No program shares a sum with another, so a tile's shape alone decides the order of reduction.
+A weight with too few outputs to fill the chip has its inputs cut into splits, by its shape and tile
+alone. Each split is summed from nothing and the sums are added in order, either by one program or,
+for few rows, by the last of the programs that took one each. So the tile decides the order of
+reduction, and the number of rows does not.
 """
 
+from functools import cache
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from serve.kernels.triton.rows import swiglu
-from serve.kernels.triton.tiles import Tile
-from serve.kernels.triton.weights import Matrix, load_weights
+from serve.kernels.triton.tiles import Tile, Tiling, cdiv, next_power_of_2
+from serve.kernels.triton.weights import (
+    GROUP,
+    INTERPRETED,
+    PackedWeight,
+    bundle_size,
+    dequantize,
+    load_bundle,
+    load_floats,
+)
 
+MAX_SPLIT_TILES = 1024
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so find a weight in the L2 cache
 _LEAST_FITTED = 128  # no side of a GPU's tile is longer, so only the interpreter's are cut
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Queues(NamedTuple):
@@ -25,48 +38,85 @@ class Queues(NamedTuple):
     lengths: Tensor  # [experts, up to a power of two]; 0 for those that do not exist
 
 
-def multiply(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> Tensor:
-    tile = _fit(tile, matrix)
-    grid = triton.cdiv(out.shape[1], tile.columns), triton.cdiv(len(out), tile.rows)
-    _product[grid](
-        x, matrix, out, len(out), tile.rows, tile.columns, tile.depth,
+def multiply(
+    x: Tensor, weight: PackedWeight, dtype: torch.dtype, arrivals: Tensor, tiling: Tiling
+) -> Tensor:
+    """`arrivals` is [MAX_SPLIT_TILES] of int32, all 0 before and after."""
+    (count, inputs), outputs, gated = x.shape, weight.outputs.value, weight.gated.value
+    bundle = bundle_size(weight)
+    tile = tiling.product_tile("quantized" if bundle else "product", count, x.itemsize)
+    tile = _fit(tile, outputs, inputs, gated, bundle)
+    row_tiles, column_tiles = cdiv(count, tile.rows), cdiv(outputs, tile.columns)
+    enough, tiles = tile.resident * tiling.processors, row_tiles * column_tiles
+    splits = max(min(enough // column_tiles, inputs // (tile.split or inputs)), 1)
+    split = cdiv(inputs, splits * tile.depth) * tile.depth
+    programs = cdiv(inputs, split) if tiles < min(enough, MAX_SPLIT_TILES) else 1
+    shared = tiles * programs * (1 + gated) * tile.rows * tile.columns if programs > 1 else 1
+    out, sums = x.new_empty(count, outputs, dtype=dtype), x.new_empty(shared, dtype=torch.float32)
+    _product[column_tiles, row_tiles, programs](
+        x, weight, out, sums, arrivals, count, tile.rows, tile.columns, tile.depth, split,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def multiply_grouped(x: Tensor, matrix: Matrix, out: Tensor, queues: Queues, tile: Tile) -> Tensor:
-    """Give each pair's row of `out` its expert's product. `x` has a row a pair, or a token."""
-    (experts, tokens), pairs, tile = queues.pairs.shape, len(out), _fit(tile, matrix)
+def multiply_grouped(
+    x: Tensor, weight: PackedWeight, queues: Queues, pairs: int, rows_each: int, tiling: Tiling
+) -> Tensor:
+    """Each pair's product with its expert, which has about `rows_each` of them.
+
+    `x` has a row for each pair, or for each token.
+    """
+    (experts, tokens), (rows, inputs), bundle = queues.pairs.shape, x.shape, bundle_size(weight)
+    tile = tiling.product_tile("quantized_experts" if bundle else "experts", rows_each, x.itemsize)
+    tile = _fit(tile, outputs := weight.outputs.value, inputs, weight.gated.value, bundle)
     most_tiles = min(pairs, pairs // tile.rows + experts)  # each queue may end in a partial one
-    _grouped_product[triton.cdiv(out.shape[1], tile.columns), most_tiles](
-        x, matrix, out, queues, tokens, pairs // len(x), len(queues.lengths),
+    out = x.new_empty(pairs, outputs)
+    _grouped_product[cdiv(outputs, tile.columns), most_tiles](
+        x, weight, out, queues, tokens, pairs // rows, queues.lengths.shape[0],
         tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def _fit(tile: Tile, matrix: Matrix) -> Tile:
+@cache
+def _fit(tile: Tile, outputs: int, inputs: int, gated: bool, bundle: int) -> Tile:
     """A gate doubles the accumulators, and a small weight needs no large tile."""
-    columns, depth = (
-        max(triton.next_power_of_2(size.value), _LEAST_FITTED)
-        for size in (matrix.outputs, matrix.inputs)
-    )
-    most_columns = tile.columns // 2 if matrix.gated else tile.columns
-    return tile._replace(columns=min(columns, most_columns), depth=min(depth, tile.depth))
+    columns, depth = (max(next_power_of_2(size), _LEAST_FITTED) for size in (outputs, inputs))
+    most_columns = max(tile.columns // 2, 16 * tile.warps) if gated else tile.columns
+    columns = min(columns, most_columns, tile.columns)
+    return tile._replace(columns=columns, depth=bundle or min(depth, tile.depth))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _product(x, matrix, out, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+def _product(
+    x, weight, out, sums, arrivals, count,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
     row_tile, column_tile = _place()
     rows = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    _multiply_tile(x, rows, out, rows, rows < count, matrix, 0, columns, DEPTH)
+    columns, live = column_tile * COLUMNS + tl.arange(0, COLUMNS), rows < count
+    if weight.inputs <= SPLIT:
+        total = _sum_inputs(x, rows, live, weight, 0, columns, 0, weight.inputs, DEPTH)
+    else:
+        total, programs = _empty_sums(COLUMNS, ROWS), tl.num_programs(2)
+        for begin in range(tl.program_id(2) * SPLIT, weight.inputs, programs * SPLIT):
+            end = tl.minimum(begin + SPLIT, weight.inputs)
+            part = _sum_inputs(x, rows, live, weight, 0, columns, begin, end, DEPTH)
+            total = total[0] + part[0], total[1] + part[1]
+        if programs > 1:
+            tile = row_tile * tl.num_programs(0) + column_tile
+            sums += tile * programs * ((2 if weight.gated else 1) * COLUMNS * ROWS)
+            _store_sums(sums, total, live, weight.gated)
+            if not _arrives_last(arrivals + tile, programs):
+                return
+            total = _add_stored_sums(sums, live, weight.gated, COLUMNS, ROWS)
+    _store_product(out, rows, live, weight, 0, columns, total)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
-    x, matrix, out, queues, tokens, PAIRS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr,
+    x, weight, out, queues, tokens, PAIRS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     # Each queue is padded to whole tiles, and the tiles are numbered through all the queues.
@@ -78,14 +128,15 @@ def _grouped_product(
         places = (row_tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
         live = places < tl.load(queues.lengths + expert)
         pairs = tl.load(queues.pairs + expert * tokens + places, live, 0).to(tl.int64)
-        columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-        _multiply_tile(x, pairs // PAIRS_A_ROW, out, pairs, live, matrix, expert, columns, DEPTH)
+        rows, columns = pairs // PAIRS_A_ROW, column_tile * COLUMNS + tl.arange(0, COLUMNS)
+        total = _sum_inputs(x, rows, live, weight, expert, columns, 0, weight.inputs, DEPTH)
+        _store_product(out, pairs, live, weight, expert, columns, total)
 
 
 @triton.jit
 def dot(a, b, total):
     """total + a b. Float32 stays float32, which Triton would by default cut to TF32."""
-    if _INTERPRETED:
+    if INTERPRETED:
         # NumPy's BLAS orders a sum by its place in the tile. Rounding from float64 hides that.
         total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:
@@ -101,26 +152,110 @@ def _place():
 
 
 @triton.jit
-def _multiply_tile(x, x_rows, out, out_rows, live, matrix, expert, columns, DEPTH: tl.constexpr):
+def _empty_sums(COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+    """Sums are a pair: the product or its gate, and the half that a gate multiplies."""
+    return tl.full((COLUMNS, ROWS), 0, tl.float32), tl.full((COLUMNS, ROWS), 0, tl.float32)
+
+
+@triton.jit
+def _sum_inputs(x, rows, live, weight, expert, columns, begin, end, DEPTH: tl.constexpr):
     """Computes the transpose, W x', since only a left operand can be dequantized in registers."""
-    inside = columns < matrix.outputs
-    rows = columns.to(tl.int64) + expert * (2 if matrix.gated else 1) * matrix.outputs
-    total = tl.full((columns.shape[0], x_rows.shape[0]), 0, tl.float32)
-    up = total
-    for start in range(0, matrix.inputs, DEPTH):
-        inputs = start + tl.arange(0, DEPTH)[:, None]
-        mask = live[None, :] & (inputs < matrix.inputs)
-        part = tl.load(x + x_rows[None, :] * matrix.inputs + inputs, mask, 0)
-        weights = load_weights(matrix, rows, inside, start, DEPTH)
-        total = dot(weights.to(part.dtype), part, total)
-        if matrix.gated:
-            weights = load_weights(matrix, rows + matrix.outputs, inside, start, DEPTH)
-            up = dot(weights.to(part.dtype), part, up)
-    if matrix.bias is not None:
-        total += tl.load(matrix.bias + rows, inside, 0).to(tl.float32)[:, None]
-        if matrix.gated:
-            up += tl.load(matrix.bias + rows + matrix.outputs, inside, 0).to(tl.float32)[:, None]
-    if matrix.gated:
+    total, up = _empty_sums(columns.shape[0], rows.shape[0])
+    at, inside = _find_weights(weight, expert, columns)
+    x += rows[None, :] * weight.inputs
+    for step in range(begin // DEPTH, (end + DEPTH - 1) // DEPTH):
+        if weight.scales is None:
+            inputs = tl.arange(0, DEPTH) + step * DEPTH
+            part = _load_inputs(x, live, inputs, weight)
+            weights = load_floats(weight, at, inside, inputs[None, :])
+            total = dot(weights.to(part.dtype), part, total)
+            if weight.gated:
+                weights = load_floats(weight, at + weight.outputs, inside, inputs[None, :])
+                up = dot(weights.to(part.dtype), part, up)
+        else:
+            places = tl.arange(0, GROUP)
+            bundle = load_bundle(weight, at, inside, step, places[None, :])
+            if weight.gated:
+                ups = load_bundle(weight, at + weight.outputs, inside, step, places[None, :])
+            for group in tl.static_range(DEPTH // GROUP):
+                part = _load_inputs(x, live, places + (step * DEPTH + group * GROUP), weight)
+                total = dot(dequantize(bundle, group, part.dtype), part, total)
+                if weight.gated:
+                    up = dot(dequantize(ups, group, part.dtype), part, up)
+            total = _awaited(total)
+            if weight.gated:
+                up = _awaited(up)
+    return total, up
+
+
+@triton.jit
+def _find_weights(weight, expert, columns):
+    """The weight's rows that give these columns, as [columns, 1], and which of them exist."""
+    rows = columns.to(tl.int64) + expert * (2 if weight.gated else 1) * weight.outputs
+    return rows[:, None], (columns < weight.outputs)[:, None]
+
+
+@triton.jit
+def _load_inputs(x, live, inputs, weight):
+    return tl.load(x + inputs[:, None], live[None, :] & (inputs < weight.inputs)[:, None], 0)
+
+
+@triton.jit
+def _awaited(total):
+    """A copy that the compiler cannot see through, so that it waits for the product here.
+
+    Triton 3.6 would let a wgmma run on into the loop's next turn, which overwrites the registers
+    that hold its dequantized weights. The loads of later turns stay in flight.
+    """
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
+def _find_sums(sums, program, GATED: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's stored sums are [programs, 1 + GATED, ROWS, COLUMNS]."""
+    cells = tl.arange(0, ROWS)[None, :] * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    first = sums + program * ((2 if GATED else 1) * COLUMNS * ROWS) + cells
+    return first, first + COLUMNS * ROWS
+
+
+@triton.jit
+def _store_sums(sums, total, live, GATED: tl.constexpr):
+    cells = _find_sums(sums, tl.program_id(2), GATED, total[0].shape[0], total[0].shape[1])
+    tl.store(cells[0], total[0], live[None, :])
+    if GATED:
+        tl.store(cells[1], total[1], live[None, :])
+
+
+@triton.jit
+def _arrives_last(arrivals, programs):
+    """If so, what the other programs stored before they arrived can be read."""
+    tl.debug_barrier()  # one thread announces the stores of all
+    last = tl.atomic_add(arrivals, 1, sem="acq_rel") == programs - 1
+    tl.store(arrivals, 0, last)
+    return last
+
+
+@triton.jit
+def _add_stored_sums(sums, live, GATED: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+    total, up = _empty_sums(COLUMNS, ROWS)
+    for program in range(tl.num_programs(2)):
+        cells = _find_sums(sums, program, GATED, COLUMNS, ROWS)
+        total += tl.load(cells[0], live[None, :], 0, cache_modifier=".cg")
+        if GATED:
+            up += tl.load(cells[1], live[None, :], 0, cache_modifier=".cg")
+    return total, up
+
+
+@triton.jit
+def _store_product(out, rows, live, weight, expert, columns, sums):
+    total, up = sums
+    at, inside = _find_weights(weight, expert, columns)
+    if weight.bias is not None:
+        total += tl.load(weight.bias + at, inside, 0).to(tl.float32)
+        if weight.gated:
+            up += tl.load(weight.bias + at + weight.outputs, inside, 0).to(tl.float32)
+    if weight.gated:
         total = swiglu(total, up)
-    places = out + out_rows[None, :] * matrix.outputs + columns[:, None]
-    tl.store(places, total, live[None, :] & inside[:, None])
+    tl.store(out + rows[None, :] * weight.outputs + columns[:, None], total, live[None, :] & inside)

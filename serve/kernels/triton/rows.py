@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from serve.kernels.protocol import Norm
-from serve.kernels.quantization import GROUP_SIZE
-from serve.kernels.triton.tiles import Tiling
-from serve.kernels.triton.weights import Matrix, load_weights
+from serve.kernels.triton.tiles import Tiling, cdiv
+from serve.kernels.triton.weights import PackedWeight, load_exactly
 
 _PIECE = 1024  # of a row, where nothing is summed along it
 
@@ -16,8 +15,8 @@ _PIECE = 1024  # of a row, where nothing is summed along it
 def launch_pieces(kernel: triton.JITFunction, out: Tensor, tiling: Tiling, *args: object) -> None:
     """Run `kernel(out, *args, count, WIDTH, ROWS, BLOCK)` over all of `out`."""
     count, width = out.shape
-    rows, block, warps = tiling.row_tile(min(max(width, GROUP_SIZE), _PIECE))
-    grid = triton.cdiv(count, rows), triton.cdiv(width, block)
+    rows, block, warps = tiling.row_tile(min(width, _PIECE))
+    grid = cdiv(count, rows), cdiv(width, block)
     kernel[grid](out, *args, count, width, rows, block, num_warps=warps)
 
 
@@ -30,7 +29,12 @@ def piece(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def embed(
-    ids: Tensor, table: Matrix, first_id: int, scale: float, dtype: torch.dtype, tiling: Tiling
+    ids: Tensor,
+    table: PackedWeight,
+    first_id: int,
+    scale: float,
+    dtype: torch.dtype,
+    tiling: Tiling,
 ) -> Tensor:
     out = ids.new_empty(len(ids), table.inputs.value, dtype=dtype)
     launch_pieces(_embed, out, tiling, ids, table, first_id, float(scale))
@@ -43,11 +47,9 @@ def _embed(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
-    tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    entries = tl.load(ids + tokens, tokens < count, -1).to(tl.int64) - first_id
-    here = (entries >= 0) & (entries < table.outputs)
-    x = load_weights(table, entries, here, tl.program_id(1) * BLOCK, BLOCK)
-    tl.store(out + rows * WIDTH + columns, x.to(tl.float32) * scale, live)
+    entries = tl.load(ids + rows, rows < count, -1).to(tl.int64) - first_id
+    x = load_exactly(table, entries, (entries >= 0) & (entries < table.outputs), columns)
+    tl.store(out + rows * WIDTH + columns, x * scale, live)
 
 
 def add_rms_norm(
@@ -56,7 +58,7 @@ def add_rms_norm(
     out, (count, width) = torch.empty_like(residual), residual.shape
     rows, block, warps = tiling.row_tile(width)
     # One binary, with an update or without: a stage's first norm must equal the unstaged one.
-    _add_rms_norm[triton.cdiv(count, rows),](
+    _add_rms_norm[cdiv(count, rows),](
         out, residual, residual if update is None else update, update is not None, float(scale),
         norm.weight, float(norm.epsilon), count, width, rows, block, num_warps=warps,
     )  # fmt: skip
@@ -80,7 +82,7 @@ def _add_rms_norm(
 
 
 def activate(gate_up: Tensor, tiling: Tiling) -> Tensor:
-    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
     launch_pieces(_activate, out, tiling, gate_up)
     return out
 
