@@ -72,9 +72,9 @@ def save_tokenizer(folder):
     return folder
 
 
-def load_oracle(model):
+def load_oracle(model, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, experts_implementation="eager"
+        model, dtype=dtype, experts_implementation="eager"
     )
 
 

@@ -7,7 +7,7 @@ from tests.kernels.devices import ON_GPU, FromHost, triton_kernels
 try:
     CPU_BUILDS = instruction_sets()
 except MissingExtensionError:
-    if not ON_GPU:  # `make gpu-check` alone runs without the C++
+    if not ON_GPU:  # `make gpu-right` alone runs without the C++
         raise
     CPU_BUILDS = []
 

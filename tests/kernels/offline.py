@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that is not there.
 
-    python -m tests.kernels.offline CAPABILITY... [--thorough]
+    python -m tests.kernels.offline CAPABILITY... [--thorough] [--machine-code]
 
 The back end runs on tensors with no memory, and Triton's own dispatcher says which variants their
 launchers ask for. Prints a line of JSON for each. It needs a process of its own, because Triton
@@ -23,6 +23,7 @@ from triton.compiler import ASTSource, make_backend
 from serve.kernels.protocol import Batch, Biases, CacheShape, Draws, Norm, Penalties, QKNorm
 from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
+from tests.kernels import machine_code
 
 TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product"
 MAX_TOKENS = 8192
@@ -109,9 +110,9 @@ class Model:
         kernels.logprobs(logits, drawn, top)
 
     def warm_up(self):
-        """The least that a server does: its smallest step and its largest, of any one kind."""
-        for tokens in (self.kernels.capture_sizes(MAX_TOKENS, True)[0], MAX_TOKENS):
-            self.step(tokens, tokens)
+        """The least that a server does: steps of one kind, at each power of two."""
+        for power in range(MAX_TOKENS.bit_length()):
+            self.step(2**power, 2**power)
 
     def serve(self):
         lengths = [(1, 1), (2, 1), (16, 16), (33, 7), (256, 256), (497, 1), (4096, 255)]
@@ -142,10 +143,14 @@ class AbsentGpu:
         return True
 
 
+def source_of(function, request):
+    source = ASTSource(function, request["signature"], request["constants"], *request["configs"])
+    return source, {name: request[name] for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+
+
 def build(function, request, target, assemble):
     """Without `assemble`, stop once layouts, instructions and shared memory are decided."""
-    source = ASTSource(function, request["signature"], request["constants"], *request["configs"])
-    options = {name: request[name] for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+    source, options = source_of(function, request)
     if assemble:
         kernel = triton.compile(source, target, options)
         return kernel.metadata.shared, kernel.asm["ptx"]
@@ -167,40 +172,66 @@ def build(function, request, target, assemble):
     return module.get_int_attr("ttg.shared"), code
 
 
-def survey(capability, thorough, built):
-    """A report on each variant. Unless thorough, one of each tensor-core kernel is assembled."""
-    gpu, unassembled = AbsentGpu(capability), set(TENSOR_CORE_KERNELS)
+def variants(gpu, thorough):
+    """Each variant with the first setup that needs it, and whether the warm-up reaches it."""
     for setup in setups(thorough):
-        model, known = Model(setup, capability), set(gpu.variants)
+        model, known = Model(setup, gpu.target.arch), set(gpu.variants)
         model.warm_up()
         warm = set(gpu.variants)
         model.serve()
-        for name, key in [variant for variant in gpu.variants if variant not in known]:
-            assemble = thorough or name in unassembled
-            unassembled.discard(name)
-            # Short of the assembler, Triton treats these kernels alike within a generation.
-            same = name, key, capability if thorough else capability // 10
-            if same not in built:
-                built[same] = build(*gpu.variants[name, key], gpu.target, assemble)
-            shared, code = built[same]
-            yield {
-                "capability": capability,
-                "kernel": name,
-                "setup": str(setup),
-                "warmed_up": (name, key) in warm,
-                "shared": shared,
-                "wants_tensor_cores": name in TENSOR_CORE_KERNELS and setup.dtype.itemsize == 2,
-                # Instructions if it was assembled, and otherwise the layouts that become them.
-                "tensor_cores": bool(re.search(r"mma\.sync|wgmma|nvidia_mma", code)),
-                "tf32": "tf32" in code,
-            }
+        yield from (
+            (*each, setup, each in warm) for each in list(gpu.variants) if each not in known
+        )
+
+
+def survey(capability, thorough, built):
+    """A report on each variant. Unless thorough, one of each tensor-core kernel is assembled."""
+    gpu, unassembled = AbsentGpu(capability), set(TENSOR_CORE_KERNELS)
+    for name, key, setup, warmed_up in variants(gpu, thorough):
+        assemble = thorough or name in unassembled
+        unassembled.discard(name)
+        # Short of the assembler, Triton treats these kernels alike within a generation.
+        same = name, key, capability if thorough else capability // 10
+        if same not in built:
+            built[same] = build(*gpu.variants[name, key], gpu.target, assemble)
+        shared, code = built[same]
+        yield {
+            "capability": capability,
+            "kernel": name,
+            "setup": str(setup),
+            "warmed_up": warmed_up,
+            "shared": shared,
+            "wants_tensor_cores": name in TENSOR_CORE_KERNELS and setup.dtype.itemsize == 2,
+            # Instructions if it was assembled, and otherwise the layouts that become them.
+            "tensor_cores": bool(re.search(r"mma\.sync|wgmma|nvidia_mma", code)),
+            "tf32": "tf32" in code,
+        }
+
+
+def scan(capability, thorough):
+    """The findings in each tensor-core kernel. Unless thorough, only in those whose operands pass
+    through registers, in bfloat16: attention and quantized products."""
+    gpu = AbsentGpu(capability)
+    for name, key, setup, _ in variants(gpu, thorough):
+        function, request = gpu.variants[name, key]
+        usual = setup.dtype == torch.bfloat16 and (setup.bits or name == "_attention")
+        exact = torch.float32 in (setup.dtype, name == "_attention" and setup.cache)
+        if name in TENSOR_CORE_KERNELS and not exact and (thorough or usual):
+            source, options = source_of(function, request)
+            cubin = triton.compile(source, gpu.target, options).asm["cubin"]
+            sizes = [size for size in request["constants"].values() if type(size) is int]
+            yield {"kernel": name, "setup": str(setup), "sizes": sizes} | machine_code.inspect(
+                cubin
+            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("capabilities", type=int, nargs="+")
     parser.add_argument("--thorough", action="store_true", help="all setups, to machine code")
+    parser.add_argument("--machine-code", action="store_true", help="report on the inner loops")
     args, built = parser.parse_args(), {}
     for capability in args.capabilities:
-        for report in survey(capability, args.thorough, built):
+        given = capability, args.thorough
+        for report in scan(*given) if args.machine_code else survey(*given, built):
             print(json.dumps(report), flush=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from serve import LLM, SamplingParams
+from serve.kernels.quantization import quantize
 from tests.checkpoints import answer, random_prompt, save_model
 from tests.kernels.devices import ON_GPU, triton_kernels
 
@@ -47,6 +48,39 @@ def test_graphs_follow_their_inputs_in_any_order_and_after_others_are_dropped():
             assert torch.equal(replays[index]().clone(), passes[index]())
         del replays
         gc.collect()
+
+
+@pytest.mark.parametrize("bits", [8, 4], ids=["int8", "int4"])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "gated", "experts"])
+def test_a_quantized_product_repeats_its_bits_a_thousand_times(bits, batch_invariant, kind):
+    """A race shows as a rare difference. The rows reach every tile, with splits and without."""
+    kernels = triton_kernels(batch_invariant)
+    first, second = (quantize((torch.randn(n, 4096) / 64).bfloat16(), bits) for n in (8192, 4096))
+    dense = [each.dequantize().cuda() for each in (first, second)]
+    if kind == "experts":
+        packed = kernels.pack_experts([first] * 2, [second] * 2)
+    else:
+        packed = kernels.pack_linear(first if kind == "gated" else second, None, kind == "gated")
+    placement = torch.arange(2, dtype=torch.int32, device="cuda")
+    for rows in 1, 16, 33, 100, 700:
+        x = torch.randn(rows, 4096, device="cuda").bfloat16()
+        routing = kernels.route(torch.randn(rows, 2, device="cuda"), 1, True)
+
+        def product(x=x, routing=routing):
+            if kind == "experts":
+                return kernels.experts(x, packed, routing, placement)
+            return kernels.linear(x, packed)
+
+        expected = x.float()
+        if kind != "plain":
+            gate, up = (expected @ dense[0].T).chunk(2, dim=1)
+            expected = torch.nn.functional.silu(gate) * up
+        if kind != "gated":
+            expected = expected @ dense[1].T
+        once = product()
+        torch.testing.assert_close(once.float(), expected, atol=0.08, rtol=0.05)
+        assert sum((product() != once).any().int() for _ in range(1000)) == 0
 
 
 def test_bfloat16_gives_the_same_bits_replayed_eager_alone_and_in_a_crowd(folder):

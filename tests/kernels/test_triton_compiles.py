@@ -2,28 +2,22 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.kernels.compiling import ROOT, run_compiled
+
 # The most that one program may have, from the CUDA programming guide.
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def variants(tmp_path_factory):
-    pytest.importorskip("triton")
-    cache = str(tmp_path_factory.mktemp("triton"))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": cache}
-    environment["PYTHONWARNINGS"] = "error::UserWarning"  # a user would see them at start-up
-    command = [sys.executable, "-m", "tests.kernels.offline", *map(str, SHARED_BYTES)]
-    command += ["--thorough"] if os.environ.get("COMPILE_THOROUGHLY") else []
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    arguments = [*map(str, SHARED_BYTES)] + ["--thorough"] * bool(
+        os.environ.get("COMPILE_THOROUGHLY")
+    )
+    lines = run_compiled("installed", tmp_path_factory.mktemp("triton"), "offline", *arguments)
+    return [json.loads(line) for line in lines.splitlines()]
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -45,5 +39,5 @@ def test_float32_is_never_cut_to_tf32(variants):
     assert [variant for variant in variants if variant["tf32"]] == []
 
 
-def test_the_smallest_and_the_largest_step_leave_nothing_to_compile(variants):
+def test_a_step_at_each_power_of_two_leaves_nothing_to_compile(variants):
     assert [variant for variant in variants if not variant["warmed_up"]] == []
