@@ -3,22 +3,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(wildcard serve/kernels/cpu/src/*)
+OLDEST_TRITON := $(VENV)/triton-3.6
 
-.PHONY: serve test lint format install gpu-check compile-check
+.PHONY: serve test lint format install gpu-check gpu-right gpu-tune gpu-serve compile-check
 
 serve: install
 	$(BIN)/lockstep serve $(MODEL) $(ARGS)
 
-test: install
+test: install $(OLDEST_TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-# Uses the machine's own Python and packages, so it needs no network and builds nothing.
-gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+# These use the machine's own Python and packages, so they need no network and build nothing.
+gpu-right gpu-tune gpu-serve:
+	$(PYTHON) -m benchmarks.gpu.$(@:gpu-%=%) $(ARGS)
+
+gpu-check: gpu-right gpu-tune gpu-serve
 
 # Every variant of the Triton kernels, all the way to machine code. It needs no GPU.
-compile-check: install
-	COMPILE_THOROUGHLY=1 $(BIN)/pytest tests/kernels/test_triton_compiles.py
+compile-check: install $(OLDEST_TRITON)
+	COMPILE_THOROUGHLY=1 $(BIN)/pytest -n 2 --dist loadfile \
+		tests/kernels/test_triton_compiles.py tests/kernels/test_machine_code.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -39,3 +43,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The oldest Triton that is supported compiles differently, so the tests use it too.
+$(OLDEST_TRITON): | install
+	$(BIN)/pip install --no-compile --no-deps --target $@ triton==3.6.0

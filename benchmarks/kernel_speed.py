@@ -219,7 +219,9 @@ class Cases:
         """The last `count` tokens of each sequence."""
         tokens = self.range(len(tables) * count)
         positions, starts = context - count + tokens % count, count * self.range(len(tables) + 1)
-        return Batch(tokens, positions, positions, tokens // count, starts, tables)
+        return Batch(
+            tokens, positions, positions, tokens // count, starts, tables, count == 1, count > 1
+        )
 
     def weight(self, outputs: int, inputs: int) -> Tensor:
         return (self.random(outputs, inputs) * inputs**-0.5).to("cpu", torch.bfloat16)
@@ -236,7 +238,7 @@ def _gated(x: Tensor, weight: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _seconds(kernels: Kernels, call: Callable[[], object]) -> float:
+def seconds(kernels: Kernels, call: Callable[[], object]) -> float:
     """The median. On a GPU, of a graph's replay from a cold L2 cache, so Python is left out."""
     if kernels.device.type == "cpu":
         return statistics.median(timeit.repeat(call, repeat=9, number=1))
@@ -247,9 +249,9 @@ def _seconds(kernels: Kernels, call: Callable[[], object]) -> float:
 
 def measure(kernels: Kernels, ceilings: Ceilings) -> Iterator[tuple[str, ...]]:
     for case in Cases(kernels, SIZES[kernels.device.type]):
-        ours, theirs = _seconds(kernels, case.ours), _seconds(kernels, case.pytorch)
+        ours, theirs = seconds(kernels, case.ours), seconds(kernels, case.pytorch)
         share = ceilings.least_seconds(case.flops, case.moved) / ours
-        times = (f"{seconds * 1e6:,.0f} us" for seconds in (ours, theirs))
+        times = (f"{each * 1e6:,.0f} us" for each in (ours, theirs))
         yield case.name, *times, f"{theirs / ours:.2f}", f"{share:.0%}"
 
 

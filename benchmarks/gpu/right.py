@@ -1,0 +1,49 @@
+"""Whether the GPU path gives right answers: `make gpu-right`."""
+
+import os
+import sys
+
+from benchmarks.gpu.parts import Part, argument_parser, python, run
+
+# Most of a suite's time goes to compiling, so they are cut up to use the cores. (file, selection)
+SUITES = {
+    "products": ("test_conformance", "triton and test_linear"),
+    "quantized products": ("test_conformance", "triton and quantized"),
+    "attention": ("test_conformance", "triton and attention"),
+    "other kernels": ("test_conformance", "triton and not (test_linear or quantized or attention)"),
+    "sampling": ("test_sampling", "triton"),
+    "16-bit products": ("test_triton", "product"),
+    "16-bit attention": ("test_triton", "not product"),
+    "models": ("test_triton_models", "not bfloat16"),
+    "bfloat16 against transformers": ("test_triton_models", "bfloat16"),
+    "graphs": ("test_cuda", "not repeats"),
+    "int8 repeats": ("test_cuda", "repeats and int8"),
+    "int4 repeats": ("test_cuda", "repeats and int4"),
+}
+SANITIZED = "bfloat16 and (products_in_16_bits or attention_in_16_bits) or different_filters"
+
+
+def pytest(file: str, selection: str) -> list[str]:
+    flags = "-v", "--tb=short", "-p", "no:cacheprovider", "-p", "benchmarks.gpu.right"
+    return python("pytest", *flags, f"tests/kernels/{file}.py", "-k", selection)
+
+
+def pytest_runtest_logreport(report) -> None:
+    """As a plugin, show a failure at once. Pytest keeps them for its end, which may not come."""
+    if report.failed:
+        print(f"\n{report.longreprtext}", flush=True)
+
+
+def sanitized(tool: str, seconds: float) -> Part:
+    """Without PyTorch's cache each tensor is an allocation, whose edges the sanitizer sees."""
+    command = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"
+    flags = "--error-exitcode=9", "--print-limit=10", "--kernel-name=regex=^_[a-z]"
+    return Part(tool, [*command, *flags, *pytest("test_triton", SANITIZED)], seconds)
+
+
+if __name__ == "__main__":
+    os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
+    suites = [Part(name, pytest(*suite), 330) for name, suite in SUITES.items()]
+    # The sanitizer comes second, when the kernels have been compiled.
+    stages = suites, [sanitized("memcheck", 180), sanitized("racecheck", 180)]
+    sys.exit(run(stages, argument_parser(__doc__).parse_args()))
