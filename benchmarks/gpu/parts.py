@@ -42,6 +42,8 @@ def run(stages: Iterable[Sequence[Part]], options: argparse.Namespace) -> int:
     """Stages run in turn, and the parts of one side by side. Returns the exit code."""
     if not options.tiny and not _has_gpu():
         sys.exit("PyTorch finds no GPU. `make test` checks the Triton kernels without one.")
+    if options.tiny:
+        os.environ["TRITON_INTERPRET"] = "1"
     options.logs.mkdir(parents=True, exist_ok=True)
     deadline, outcomes = time.monotonic() + _SECONDS, {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -37,7 +37,7 @@ def pytest_runtest_logreport(report) -> None:
 def sanitized(tool: str, seconds: float) -> Part:
     """Without PyTorch's cache each tensor is an allocation, whose edges the sanitizer sees."""
     command = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"
-    flags = "--error-exitcode=9", "--print-limit=10", "--kernel-name=regex=^_[a-z]"
+    flags = "--error-exitcode=9", "--print-limit=10"
     return Part(tool, [*command, *flags, *pytest("test_triton", SANITIZED)], seconds)
 
 

@@ -141,7 +141,13 @@ def run_transformers(folder: str, arrivals: list[Arrival]) -> None:
         shape = transformers.AutoConfig.from_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).eval()
     sampling = transformers.GenerationConfig(do_sample=True, eos_token_id=-1, **QWEN3_SAMPLING)
-    with model.continuous_batching_context_manager(sampling) as manager:
+    small = {} if model.device.type == "cuda" else {"num_blocks": 16, "max_batch_tokens": 64}
+    batching = transformers.ContinuousBatchingConfig(**small)  # or it takes most of the memory
+    with model.continuous_batching_context_manager(
+        sampling, continuous_batching_config=batching
+    ) as manager:
+        manager.add_request([1] * 8, "warm-up", 4)
+        manager.get_result(timeout=LOAD_SECONDS)
 
         def submit(index: int, arrival: Arrival) -> None:
             manager.add_request(arrival.prompt, str(index), arrival.output_len, streaming=True)

@@ -54,7 +54,7 @@ def neighbours(name: str, tile: Tile) -> list[Tile]:
 def _is_sound(tile: Tile) -> bool:
     sides = tile.rows, tile.columns, tile.depth or LEAST_DOT
     counts = 1 <= tile.warps <= 8 and tile.stages >= 1 and tile.resident >= 1
-    whole_tiles = tile.split % max(tile.columns, tile.depth) == 0
+    whole_tiles = tile.split % tile.columns == 0  # as attention needs
     return counts and whole_tiles and all(LEAST_DOT <= side <= 256 for side in sides)
 
 

@@ -35,6 +35,8 @@ def hasten_interpreter():
 def teach_interpreter_bfloat16():
     """It keeps bfloat16 as integers, truncates when it converts, and computes with the integers."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if ON_GPU:
+        return
     tl, Handle, Builder = interpreter.tl, interpreter.TensorHandle, interpreter.InterpreterBuilder
     cast, convert, combine = Builder.cast_impl, Builder.create_fp_to_fp, Builder.binary_op
 
