@@ -18,11 +18,11 @@ class Plan:
     def admit(self, sequence: Sequence) -> None:
         self.step.admissions.append(NewSequence(sequence.slot, sequence.request, sequence.output))
 
-    def advance(self, sequence: Sequence) -> None:
-        """Compute what the budget and its blocks allow, and sample if that is all."""
+    def advance(self, sequence: Sequence, most: int) -> None:
+        """Compute up to `most` tokens as its blocks allow, and sample if that is all."""
         step, start, entry = self.step, sequence.computed, len(self.sequences)
         known = len(sequence.tokens) + sequence.pending
-        count = min(known, sequence.room, start + self.budget) - start
+        count = min(known, sequence.room, start + most) - start
         if start + count == known:
             step.sampled.append(entry)
             sequence.pending += 1

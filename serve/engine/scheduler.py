@@ -59,12 +59,16 @@ class Scheduler:
             self.waiting.add(sequence)
 
     def schedule(self, budget: int) -> Plan | None:
-        """Spend one token budget: running sequences first, then the queue, then guesses."""
+        """Spend one token budget: streams first, then prompts, then the queue, then guesses."""
         plan = Plan(budget)
         self._preempt_for_queue(budget)
         preemptions = self.totals.preemptions
-        self._advance_running(plan)
-        if self.totals.preemptions == preemptions:  # otherwise admitting would only evict again
+        prompts = self._advance_streams(plan)
+        admitting = self.totals.preemptions == preemptions  # otherwise it would only evict again
+        if prompts and admitting:
+            self._admit_shorter(plan, prompts[0])
+        self._advance_prompts(plan, prompts)
+        if admitting:
             self._admit_waiting(plan)
         if self._pipelined:
             plan.hand_back_samples()
@@ -95,23 +99,49 @@ class Scheduler:
             if victim.priority <= first.priority:
                 return
             spends_the_step = (
-                len(victim.tokens) - victim.computed > budget
+                _backlog(victim) > budget
                 or len(self._ready()) >= self.kv.capacity.max_num_batched_tokens
             )
             if self._free_slots and not spends_the_step and self.kv.has_room_for(first):
                 return
             self._preempt(victim)
 
-    def _advance_running(self, plan: Plan) -> None:
+    def _advance_streams(self, plan: Plan) -> list[Sequence]:
+        """Advance those that lack one token. Return the others, shortest first, with some room."""
         ready = self._ready()
-        if len(set(map(_priority, self.running.values()))) > 1:
-            # Then a victim may come earlier in the step, and once it is planned it cannot give way.
-            for sequence in sorted(ready, key=_priority):
-                if sequence.slot != NO_SLOT:
-                    self._make_room(sequence, 1)
+        prompts = [each for each in ready if len(each.tokens) - each.computed > 1]
+        # One that is in the step cannot give way, so any that might need it to find room first.
+        several_priorities = len(set(map(_priority, self.running.values()))) > 1
+        for sequence in sorted(ready, key=_priority) if several_priorities else prompts:
+            if sequence.slot != NO_SLOT:
+                self._make_room(sequence)
         for sequence in ready:
-            if plan.budget and sequence.slot != NO_SLOT and self._make_room(sequence, plan.budget):
-                self._advance(sequence, plan)
+            is_stream = sequence.slot != NO_SLOT and sequence not in prompts
+            if is_stream and plan.budget and self._make_room(sequence):
+                self._advance(sequence, plan, 1)
+        return sorted((each for each in prompts if each.slot != NO_SLOT), key=_backlog)
+
+    def _admit_shorter(self, plan: Plan, prompt: Sequence) -> None:
+        """Let other callers pass a prompt, with half of the budget, if theirs are much shorter."""
+
+        def passes(other: Sequence) -> bool:
+            return (
+                other.request.caller != prompt.request.caller
+                and other.priority <= prompt.priority
+                and 2 * self.kv.uncached_tokens(other) <= _backlog(prompt)
+            )
+
+        kept = plan.budget - plan.budget // 2
+        plan.budget -= kept
+        self._admit_waiting(plan, passes)
+        plan.budget += kept
+
+    def _advance_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
+        """They share the budget evenly, and what one leaves goes to the longer ones."""
+        for done, sequence in enumerate(prompts):
+            if share := plan.budget // (len(prompts) - done):
+                self.kv.reserve(sequence, min(_backlog(sequence), share))
+                self._advance(sequence, plan, share)
 
     def _ready(self) -> list[Sequence]:
         running = self.running.values()
@@ -125,10 +155,9 @@ class Scheduler:
             and len(sequence.tokens) + sequence.pending < sequence.request.max_length
         )
 
-    def _make_room(self, sequence: Sequence, budget: int) -> bool:
-        """Others give way, so the oldest of the most urgent always advances."""
-        wanted = min(len(sequence.tokens) + sequence.pending - sequence.computed, budget)
-        while not self.kv.reserve(sequence, wanted):
+    def _make_room(self, sequence: Sequence) -> bool:
+        """For its next token. Others give way, so the oldest of the most urgent always advances."""
+        while not self.kv.reserve(sequence, 1):
             self._preempt(victim := self._least_urgent())
             if victim is sequence:
                 return False
@@ -144,12 +173,12 @@ class Scheduler:
         self.waiting.add(sequence)
         self.totals.preemptions += 1
 
-    def _admit_waiting(self, plan: Plan) -> None:
+    def _admit_waiting(self, plan: Plan, only: Callable[[Sequence], bool] | None = None) -> None:
         while self.waiting and self._free_slots and plan.budget:
             if self._overtakes >= _MAX_OVERTAKES and self.waiting.has_less_urgent:
                 self._promote()
             sequence = self.waiting.first()
-            if not self.kv.admit(sequence):
+            if (only and not only(sequence)) or not self.kv.admit(sequence):
                 return
             self._overtakes += self.waiting.has_less_urgent
             self.waiting.take(sequence)
@@ -162,7 +191,7 @@ class Scheduler:
                 self.totals.prefix_queries += len(sequence.tokens)
                 self.totals.prefix_hits += sequence.computed
             plan.admit(sequence)
-            self._advance(sequence, plan)
+            self._advance(sequence, plan, plan.budget)
 
     def _promote(self) -> None:
         """Make one outranked sequence at a time the most urgent of all, so that none starves."""
@@ -172,8 +201,8 @@ class Scheduler:
             sequence.priority = _PROMOTED
             self.waiting.add(sequence)
 
-    def _advance(self, sequence: Sequence, plan: Plan) -> None:
-        plan.advance(sequence)
+    def _advance(self, sequence: Sequence, plan: Plan, most: int) -> None:
+        plan.advance(sequence, most)
         if sequence.computed // self.kv.capacity.block_size > sequence.num_published:
             self.kv.publish(sequence)
 
@@ -239,3 +268,7 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pending = NO_SLOT, 0
         sequence.run += 1
+
+
+def _backlog(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.computed

@@ -64,6 +64,48 @@ def test_an_endless_stream_of_new_callers_does_not_starve_a_large_one():
     assert set(range(4)) < set(admitted(engine))
 
 
+def test_shorter_prompts_of_other_callers_pass_a_long_one_and_then_never_pause():
+    engine, lengths = make_engine(blocks=400, budget=16), {0: 900, 1: 300, 2: 12}
+    requests = [make_request(i, prompt(n, seed=i), 20, caller=i) for i, n in lengths.items()]
+    for request in requests:
+        engine.add(request)
+        engine.step()
+    by_step = [engine.step() for _ in range(90)]
+    ids = [{update.id for update in updates} for updates in by_step]
+    assert ids[:21] == [{2}] * 20 + [set()]
+    assert 1 in ids[45]
+    assert {sum(step.counts) for step in engine.executor.steps[:75]} == {16}
+    updates = [update for updates in by_step for update in updates] + run(engine)
+    assert [output_of(updates, each.id) for each in requests] == list(map(solo_output, requests))
+
+
+@pytest.mark.parametrize(
+    ("length", "fields", "passes"),
+    [
+        (150, {"caller": 1}, False),
+        (4, {"caller": 0}, False),
+        (4, {"caller": 1, "priority": 1}, False),
+        (150, {"caller": 1, "salt": b"cached"}, True),
+    ],
+)
+def test_only_a_prompt_with_far_less_to_compute_passes_another(length, fields, passes):
+    engine = make_engine(blocks=400, budget=16)
+    run(engine, make_request(9, prompt(150, seed=1), salt=b"cached"))
+    first, second = make_request(0, prompt(200)), make_request(1, prompt(length, seed=1), **fields)
+    assert run(engine, first, second)[0].id == passes
+
+
+def test_a_long_prompt_keeps_half_of_each_step_from_endless_short_ones():
+    engine, updates = make_engine(blocks=400, budget=16), []
+    engine.add(make_request(0, prompt(400), max_tokens=1))
+    for id_ in range(1, 400 // 8 + 1):
+        for each in 2 * id_, 2 * id_ + 1:
+            engine.add(make_request(each, prompt(8, seed=each), max_tokens=1, caller=each))
+        updates += engine.step()
+    assert output_of(updates, 0)
+    assert len(updates) > 40
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize(
     "scarce", [{"seqs": 4}, {"blocks": 24}, {"budget": 4}], ids=["slots", "blocks", "tokens"]

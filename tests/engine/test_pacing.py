@@ -84,7 +84,7 @@ def compare(serve_prompts, length=2000, count=1, **costs):
     return paced / unpaced, gaps
 
 
-@pytest.mark.parametrize(("depth", "device_token"), product([1, 2], [0, 0.001, 0.003, 0.01]))
+@pytest.mark.parametrize(("depth", "device_token"), list(product([1, 2], [0, 0.001, 0.003, 0.01])))
 def test_the_very_first_prompt_is_not_starved_by_a_slow_host(serve_prompts, depth, device_token):
     costs = {"decode": 1.6, "host_fixed": 12, "device_token": device_token, "depth": depth}
     assert compare(serve_prompts, **costs)[0] < 5
@@ -92,7 +92,7 @@ def test_the_very_first_prompt_is_not_starved_by_a_slow_host(serve_prompts, dept
 
 @pytest.mark.parametrize("tokens", [_CPU_TOKENS, _GPU_TOKENS], ids=["cpu", "gpu"])
 @pytest.mark.parametrize(
-    ("depth", "fixed_on", "token_on"), product([1, 2], ["host", "device"], ["host", "device"])
+    ("depth", "fixed_on", "token_on"), list(product([1, 2], ["host", "device"], ["host", "device"]))
 )
 def test_neither_prompts_nor_streams_suffer_whatever_the_costs(
     serve_prompts, tokens, depth, fixed_on, token_on
@@ -108,7 +108,7 @@ def test_neither_prompts_nor_streams_suffer_whatever_the_costs(
         assert max(gaps) < (1.1 if depth == 1 else 2) * bound, costs
 
 
-@pytest.mark.parametrize(("noise", "slowdown"), product([0, 0.2], [0, 0.002]))
+@pytest.mark.parametrize(("noise", "slowdown"), list(product([0, 0.2], [0, 0.002])))
 def test_a_cpu_keeps_its_streams_at_a_third_of_their_speed_as_tokens_grow_dearer(
     serve_prompts, noise, slowdown
 ):

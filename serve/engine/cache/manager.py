@@ -25,6 +25,10 @@ class KVManager:
         self._policies, self._block_size = capacity.policies, capacity.block_size
         self._groups = len(self._policies)
 
+    def uncached_tokens(self, sequence: Sequence) -> int:
+        """How many it would have to compute if it were admitted now."""
+        return len(sequence.tokens) - self._count_cached(sequence) * self._block_size
+
     def has_room_for(self, sequence: Sequence) -> bool:
         """Whether `admit` would find enough free blocks."""
         return self._entries_to_admit(sequence, self._count_cached(sequence)) is not None
