@@ -41,7 +41,8 @@ class ThreadedBodyRoute(APIRoute):
 
         async def parse_and_handle(given: Request) -> Response:
             request = _ParsedRequest(given.scope, given.receive)
-            data = await request.body()
+            is_json = "json" in request.headers.get("content-type", "").lower()
+            data = await request.body() if is_json else b""  # FastAPI refuses any other
             if len(data) > SMALL_BODY_BYTES:
                 limiter = self._large_bodies if len(data) > LARGE_BODY_BYTES else None
                 request.parsed = await anyio.to_thread.run_sync(

@@ -28,8 +28,9 @@ CONTEXT = 2**17
 HELLO = [{"role": "user", "content": "Hello"}]
 ECHO = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
 SCORED = {"prompt": [5] * 8000, "prompt_logprobs": 20, "max_tokens": 1}
+TOP_20 = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
 TOP = {token: Logprob(-token / 7, token - 4, f"é{token}") for token in range(5, 26)}
-FEW_CALLS = 20_000  # each of the large requests here takes hundreds of thousands
+FEW_CALLS = 20_000
 
 
 class Server:
@@ -172,7 +173,7 @@ def test_8000_scored_tokens_are_encoded_in_pieces_and_off_the_loop(server, encod
     ("path", "body"),
     [
         (None, {"messages": HELLO * 5000, "max_tokens": 1}),
-        (None, {"messages": HELLO, "max_tokens": 1000, "logprobs": True, "top_logprobs": 20}),
+        (None, TOP_20 | {"max_tokens": 1000}),
         (None, {"prompt": [5] * 100_000, "return_token_ids": True}),
         ("/tokenize", {"prompt": "a b" * 20_000, "return_token_strs": True}),
         ("/detokenize", {"tokens": [5] * 400_000}),
@@ -205,16 +206,7 @@ def test_an_ordinary_stream_takes_no_thread_for_its_tokens(server, monkeypatch):
         (ECHO | {"prompt": [5] * 8000}, 128 * (8000 * 22 + 21)),
         (SCORED | {"n": 128}, 128 * 8000 * 21),
         ({"prompt": [[5] * 80_000] * 2, "return_token_ids": True, "n": 128}, 2 * 128 * 80_000),
-        (
-            {
-                "messages": HELLO,
-                "logprobs": True,
-                "top_logprobs": 20,
-                "n": 16,
-                "max_tokens": 60_000,
-            },
-            16 * 60_000 * 21,
-        ),
+        (TOP_20 | {"n": 16, "max_tokens": 60_000}, 16 * 60_000 * 21),
     ],
     ids=["echo", "prompt_logprobs", "ids", "chat"],
 )
@@ -239,7 +231,7 @@ def test_large_evaluations_and_rollouts_are_admitted(server, fields):
 
 
 def test_a_chat_with_no_max_tokens_gets_as_many_as_its_reply_can_hold(server):
-    request = chat.ChatRequest(messages=HELLO, logprobs=True, top_logprobs=20, n=16)
+    request = chat.ChatRequest(**TOP_20, n=16)
     [generation], _ = asyncio.run(jobs.ServedModel(server.frontend, ["m"]).prepare(request))
     assert generation.requests[0].max_tokens == jobs.MAX_REPLY_ENTRIES // (16 * 21)
 
@@ -265,7 +257,7 @@ def test_a_reply_that_cannot_be_built_ends_its_own_request(
 def test_nesting_is_limited_in_any_encoding(server, encoding, depth, status):
     """One byte of U+2200 is a quote's in UTF-16, and both of U+5B5B are brackets'."""
     nested = "[" * (depth - 1) + "]" * (depth - 1)
-    text = f'{{"prompt": "\u2200 \\" {chr(0x5B5B) * 40}", "y": "\\\\", "x": {nested}}}'
+    text = f'{{"prompt": "\u2200 {chr(0x5B5B) * 40}", "y": "\\\\", "x": {nested}}}'
     response = server.post({}, content=text.encode(encoding))
     assert response.status_code == status
     assert status == 200 or "501 levels" in response.json()["error"]["message"]
