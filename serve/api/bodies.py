@@ -13,6 +13,7 @@ from serve.api.admission import LARGE_BODY_BYTES
 from serve.errors import RequestError
 
 SMALL_BODY_BYTES = 8 * 1024  # parsed in less time than a thread takes to wake
+MAX_FIELDS = 1000  # pydantic holds the GIL while it gathers those that it does not know
 
 T = TypeVar("T")
 # Without fail_fast, a million bad items would each get an error, in one call that holds the GIL.
@@ -25,7 +26,11 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"an object has {len(data):,} fields but the limit is {MAX_FIELDS:,}")
+        return {name: value for name, value in data.items() if value is not None}
 
 
 class ThreadedBodyRoute(APIRoute):

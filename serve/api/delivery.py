@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import anyio
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from serve.api.encoding import Pieces
 from serve.errors import EngineError, RequestError
@@ -26,6 +26,11 @@ Outputs = AsyncGenerator[tuple[int, RequestOutput], None]  # with the index of t
 
 MAX_COST_ON_LOOP = 512
 BLOCK_BYTES = 128 * 1024
+_STREAM_HEADERS = (
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+)
 
 # Apart from the threads that admit requests, and few, since each contends for the GIL.
 _builders = ThreadPoolExecutor(4, "lockstep-replies")
@@ -85,21 +90,15 @@ class Delivery(Response):
             return self._reply.error_response(error)
 
     async def _stream(self, send: Send) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        response = StreamingResponse(
-            self._events(), headers=headers, media_type="text/event-stream"
-        )
-        await response.stream_response(send)
-
-    async def _events(self) -> AsyncIterator[bytes]:
+        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         reply, spent = self._reply, 0
         try:
             async for index, output in self._outputs:
                 if (cost := reply.cost(index, output)) > MAX_COST_ON_LOOP:
                     async for block in _blocks(await _in_thread(reply.events, index, output)):
-                        yield block
+                        await send(_more(block))
                 elif pieces := reply.events(index, output):
-                    yield b"".join(pieces)
+                    await send(_more(b"".join(pieces)))
                 # Thousands of prompts may have news at once, and sending need not suspend.
                 if (spent := spent + cost) > MAX_COST_ON_LOOP:
                     spent = 0
@@ -108,7 +107,7 @@ class Delivery(Response):
         except Exception as error:
             _log_if_unexpected(error)
             last = reply.last_events(error)
-        yield b"".join(last)
+        await send({"type": "http.response.body", "body": b"".join(last)})
 
 
 async def whole_body(reply: Reply, outputs: Outputs, finish: Callable[[Pieces], T]) -> T:
@@ -129,6 +128,10 @@ def json_response(pieces: Pieces) -> Response:
         return Response(b"".join(pieces), media_type="application/json")
     headers = {"Content-Length": str(length)}
     return StreamingResponse(_blocks(pieces), headers=headers, media_type="application/json")
+
+
+def _more(body: bytes) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 async def _blocks(pieces: Pieces) -> AsyncIterator[bytes]:

@@ -67,6 +67,8 @@ def _first_problem(error: RequestValidationError | ValidationError) -> tuple[str
     path = [str(part) for part in problem["loc"]]
     if isinstance(error, RequestValidationError):
         del path[0]  # "body"
+    if not path and problem["type"] == "value_error":
+        return f"{problem['msg']}.", None
     if not path:
         return "The body must be a JSON object, sent as Content-Type: application/json.", None
     return f"{'.'.join(path)}: {problem['msg']}.", path[0]

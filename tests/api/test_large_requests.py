@@ -266,12 +266,14 @@ def test_nesting_is_limited_in_any_encoding(server, encoding, depth, status):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (json.dumps({"prompt": "a", "x": [[]] * 100_000}), "100,002 arrays and objects"),
+        (json.dumps({"prompt": "a", "x": [[]] * 300_000}), "300,004 arrays, objects and keys"),
+        (json.dumps(dict.fromkeys(range(300_000), ":")), "300,001 arrays, objects and keys"),
+        (json.dumps({"prompt": "a"} | dict.fromkeys(range(1000))), "1,001 fields"),
         (b'{"prompt": "caf\xe9"}', "not valid utf-8"),
         (f'{{"prompt": "a", "seed": {"1" * 5000}}}', "too many digits"),
         (json.dumps({"prompt": [5] * 9000, "n": "many"}), "n: Input should be"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_body_that_cannot_be_read_is_refused_with_the_cause(server, content, said):
     response = server.post({}, content=content)

@@ -16,6 +16,8 @@ from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
 from serve.text.tokenizer import Tokenizer
 
+_CHUNK_END = b"]}\n\n"
+
 
 class ChoiceWriter(Protocol):
     """Follows one sample from its first token to its last."""
@@ -53,6 +55,9 @@ class ChoicesReply(ABC):
         options = request.stream_options
         if options.include_usage:
             self._chunk_head["usage"] = None
+        # Most chunks differ only in their choice, so what comes before it is encoded once.
+        empty = b"".join(_event(self._chunk_head | {"choices": []}))
+        self._chunk_start = empty.removesuffix(_CHUNK_END)
         self._running_usage = options.include_usage and options.continuous_usage_stats
         self._opened = False
         self._writers: dict[int, ChoiceWriter | None] = {}  # None once the choice has ended
@@ -60,13 +65,16 @@ class ChoicesReply(ABC):
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
     def cost(self, index: int, output: RequestOutput) -> int:
-        cost, opens = 0, bool(output.outputs) and not self._opened
-        for place, news in self._news(index, output):
-            writer = self._writers.get(place)
-            opens = opens or place not in self._writers
+        cost, opens = 0, not self._opened and bool(output.outputs)
+        for place, news in enumerate(output.outputs, index * self.params.n):
             cost += 1 + len(news.token_ids) * (1 + self.entries_per_token)
-            cost += writer.backlog if writer else 0
-        return cost + opens * len(output.prompt_token_ids) * self.entries_per_prompt_token
+            if writer := self._writers.get(place):
+                cost += writer.backlog
+            elif place not in self._writers and (news.token_ids or news.finish_reason):
+                opens = True
+        return (
+            cost + len(output.prompt_token_ids) * self.entries_per_prompt_token if opens else cost
+        )
 
     def body(self, outputs: Sequence[RequestOutput]) -> Pieces:
         encode = self.encoder.encode
@@ -81,10 +89,15 @@ class ChoicesReply(ABC):
         return error_response(error)
 
     def events(self, index: int, output: RequestOutput) -> Pieces:
-        pieces: Pieces = []
+        choices: Iterator[Json] = self._choices(index, output)
+        if output.outputs and not self._opened:
+            choices = chain(self._first_choices(), choices)
         self._count_prompt(index, output)
-        first = self._first_choices() if output.outputs and not self._opened else []
-        for choice in chain(first, self._choices(index, output)):
+        pieces: Pieces = []
+        for choice in choices:
+            if self._opened and not self._running_usage:
+                pieces += (self._chunk_start, *STREAMED.encode(choice), _CHUNK_END)
+                continue
             chunk = self._chunk_head | {"choices": [choice]}
             if not self._opened:
                 chunk, self._opened = chunk | self._opening(output), True
@@ -126,13 +139,10 @@ class ChoicesReply(ABC):
         """Choices to stream before any has news."""
         return []
 
-    def _news(self, index: int, output: RequestOutput) -> list[tuple[int, CompletionOutput]]:
-        """The samples with something to say, each with its place among the reply's choices."""
-        first = index * self.params.n
-        return [(first + o.index, o) for o in output.outputs if o.token_ids or o.finish_reason]
-
     def _choices(self, index: int, output: RequestOutput) -> Iterator[Json]:
-        for place, news in self._news(index, output):
+        for place, news in enumerate(output.outputs, index * self.params.n):
+            if not (news.token_ids or news.finish_reason):
+                continue
             if place not in self._writers:
                 self._writers[place] = self._writer(index, output)
             if (writer := self._writers[place]) is None:
@@ -152,7 +162,7 @@ class ChoicesReply(ABC):
         }
         if self.request.return_token_ids:
             fields["token_ids"] = self.encoder.array(news.token_ids)
-        if any(version != "default" for version, _ in news.weight_versions):
+        if news.weight_versions not in ([], [("default", 0)]):
             fields["weight_versions"] = news.weight_versions
         return fields
 
