@@ -12,7 +12,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 BODY_SECONDS = 30
 _BODY_BYTES_PER_SECOND = 32 * 1024  # what arrives extends the deadline at this rate
 _LARGEST_BODIES_HELD = 128
+_STARTS_PER_TURN = 4  # of the event loop, which spends a millisecond or two on each
 
 # W3C Trace Context: a version, a trace, a parent and flags. Later versions may add fields.
 _TRACEPARENT = re.compile(
@@ -107,12 +108,16 @@ class RequireKey:
 
 @dataclass(slots=True)
 class LimitOpenRequests:
-    """Keeps requests from holding every connection, so that a new client always gets an answer."""
+    """Keeps requests from holding every connection, so that a new client always gets an answer.
+
+    It also starts a burst of them a few at a time, so that streams and probes go on in between.
+    """
 
     app: ASGIApp
     limit: int
     uncounted_paths: Collection[str]
     count: int = 0
+    starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_PER_TURN))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in self.uncounted_paths:
@@ -122,6 +127,8 @@ class LimitOpenRequests:
         else:
             self.count += 1
             try:
+                async with self.starts:
+                    await asyncio.sleep(0)
                 await self.app(scope, receive, send)
             finally:
                 self.count -= 1

@@ -3,6 +3,7 @@
 A deadline is shortened only where the test waits for it, so a slow machine changes nothing.
 """
 
+import asyncio
 import resource
 import select
 import socket
@@ -156,6 +157,25 @@ def test_open_requests_leave_room_for_probes_and_for_a_refusal(connect):
         assert (status, f"{MAX_REQUESTS} requests are open" in text) == (429, True)
     assert reply(connect(PROBE))[0] == 200
     assert not any(map(readable, held))
+
+
+def test_a_probe_does_not_wait_for_a_burst_of_requests_to_start():
+    started = []
+
+    async def app(scope, receive, send):
+        started.append(scope["path"])
+
+    async def main():
+        limited = middleware.LimitOpenRequests(app, 1000, {"/livez"})
+        burst = [asyncio.create_task(limited({"path": i}, None, None)) for i in range(100)]
+        for _ in range(5):  # the turns that a new connection takes to reach the app
+            await asyncio.sleep(0)
+        await limited({"path": "/livez"}, None, None)
+        await asyncio.gather(*burst)
+
+    asyncio.run(main())
+    assert started.index("/livez") <= 20
+    assert [path for path in started if path != "/livez"] == list(range(100))
 
 
 def test_large_bodies_are_refused_while_too_many_are_held(connect, monkeypatch):

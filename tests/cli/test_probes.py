@@ -1,16 +1,20 @@
 """What the probes say through a server's life, and that idle connections cannot end it."""
 
+import asyncio
 import json
 import resource
 import signal
 import socket
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
+from fastapi import FastAPI
 
+from serve.api.probes import Lifecycle, probe_routes
 from tests.processes import gone, workers
 from tests.server import ENDLESS, started_server, wait_for
 
@@ -100,3 +104,19 @@ def test_a_start_that_ends_early_tells_those_who_wait(tiny, interrupted, codes):
         assert server.process.wait(60) in codes
         wait_for(lambda: gone([worker]))
         assert "Traceback" not in server.log.read_text()
+
+
+def test_a_failed_engine_fails_livez_unless_draining_closed_it():
+    lifecycle = Lifecycle(SimpleNamespace(failure="It broke.", trouble="It broke."))
+    app = FastAPI()
+    app.include_router(probe_routes(lifecycle))
+
+    async def replies():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return [await client.get(f"http://test{path}") for path in PROBES]
+
+    assert [(r.status_code, "It broke." in r.text) for r in asyncio.run(replies())] == [
+        (503, True)
+    ] * 3
+    lifecycle.draining = True
+    assert [reply.status_code for reply in asyncio.run(replies())] == [200, 503, 503]
