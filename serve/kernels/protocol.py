@@ -26,6 +26,17 @@ Experts = NewType("Experts", object)
 Weight: TypeAlias = Tensor | Quantized
 
 
+class StatePages(NamedTuple):
+    """Where each run's recurrent state comes from, and after which tokens it is kept.
+
+    A page is a row of a layer's state cache, which is [pages, size] of float32. A run reads its
+    source before it writes, so that may be one of its targets, but no other run's.
+    """
+
+    sources: Tensor  # [sequences]; -1 for a run that starts from nothing
+    targets: Tensor  # [tokens], all different; -1 if the state after the token is not kept
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One step's tokens: a run of consecutive positions from each of some sequences.
@@ -41,6 +52,7 @@ class Batch:
     block_tables: Tensor  # [slots, max_blocks]
     has_decodes: bool = True  # whether a run may have one token
     has_prefills: bool = True  # whether a run may have more
+    state_pages: StatePages | None = None  # for a recurrent layer, which needs no block tables
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,13 @@ class CacheNeed:
     pinned: int  # first positions that stay in view whatever the window
 
 
+@dataclass(frozen=True, slots=True)
+class StateNeed:
+    """What a recurrent layer keeps of a sequence on one rank, however long that is: one page."""
+
+    size: int  # in float32 numbers
+
+
 class RankLimit(NamedTuple):
     """The most ranks that can split a part, and what it has only so many of."""
 
