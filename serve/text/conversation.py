@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from serve.errors import RequestError
 from serve.outputs import FinishReason
+from serve.sampling_params import StructuredOutputsParams
 from serve.text.tokenizer import Message
 
 
@@ -17,6 +18,9 @@ class Function:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
     strict: bool = False  # whether a schema that cannot be enforced in full is refused
+    # A free-form tool takes text. The model sees it as one parameter, "input", and so does history.
+    freeform: bool = False
+    grammar: StructuredOutputsParams | None = None  # a regex or a Lark grammar for that text
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,7 @@ class ToolUse:
                     f"tool_choice names {name!r:.80}, but no tool does.", "tool_choice"
                 )
         functions = tuple(offered[name] for name in dict.fromkeys(names))
-        enforced = len(functions) < len(tools) or any(function.strict for function in functions)
+        enforced = len(functions) < len(tools) or any(f.strict or f.grammar for f in functions)
         return cls(functions, required, enforced, parallel)
 
 
@@ -57,7 +61,8 @@ class Conversation:
     messages: Sequence[Message]  # as chat templates take them: a role, content, and perhaps more
     tools: Sequence[Function] = ()
     documents: Sequence[Mapping[str, Any]] | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = None  # a hint, like `thinking`
+    thinking: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -77,7 +82,7 @@ class TextDelta:
 class CallDelta:
     index: int  # the call's place among those of the turn
     name: str | None  # only in a call's first delta
-    arguments: str  # the next part of a JSON object
+    arguments: str  # the next part of a JSON object, or of a free-form tool's text
 
 
 @dataclass(slots=True)
