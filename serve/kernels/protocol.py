@@ -11,6 +11,7 @@ from typing import NamedTuple, NewType, Protocol, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
+from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.quantization import Quantized
 
 # A back end has types of its own for packed weights and for caches, laid out as it likes.
@@ -83,10 +84,35 @@ class QKNorm:
     epsilon: float
 
 
+@dataclass(frozen=True, slots=True)
+class Router:
+    """How a token's logits choose its experts, and weigh them.
+
+    An expert's score is its share of a softmax, or its logit's sigmoid. Its merit is its logit, or
+    with a `correction` its score plus that. Experts form `groups` of equal size, each worth its
+    two greatest merits. The `top_k` greatest merits in the `top_groups` best groups are chosen.
+    """
+
+    top_k: int
+    renormalize: bool  # whether the chosen scores are divided by their sum
+    sigmoid: bool = False
+    correction: Tensor | None = None  # [experts], float32; only for sigmoids
+    groups: int = 1
+    top_groups: int = 1
+    gains: Tensor | None = None  # [experts], float32: multiplies each one's weight at the end
+
+
+class ExpertBiases(NamedTuple):
+    """What each expert adds to its two products."""
+
+    gate_up: Tensor  # [experts, rows]
+    down: Tensor  # [experts, hidden]
+
+
 class Routing(NamedTuple):
     """The experts that each token goes to, and their shares of its result."""
 
-    experts: Tensor  # [tokens, top_k], the likeliest first and the lower index among equals
+    experts: Tensor  # [tokens, top_k], the best first and the lower index among equals
     weights: Tensor  # [tokens, top_k], float32
 
 
@@ -161,8 +187,8 @@ class Collectives(Protocol):
 class ProductKernels(Protocol[LinearT]):
     """Packs weights, and multiplies by them."""
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> LinearT:
-        """Take a host weight of [outputs, inputs]. If gated, its rows are [gate; up]."""
+    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> LinearT:
+        """Take a host weight of [outputs, inputs], with twice the rows if it is gated."""
 
     def weight_bits(self, weights: torch.dtype) -> int:
         """The bits that one weight of this type takes once it is packed."""
@@ -174,7 +200,7 @@ class ProductKernels(Protocol[LinearT]):
         """Rows of a packed weight that starts at `first_id`, times `scale`. Other ids give 0."""
 
     def linear(self, x: Tensor, weight: LinearT) -> Tensor:
-        """x W' + b, or silu(gate) * up if the weight is gated."""
+        """x W' + b, through the weight's activation if it has one."""
 
     def logits(self, hidden: Tensor, head: LinearT) -> Tensor:
         """`linear` with a float32 result."""
@@ -219,16 +245,16 @@ class AttentionKernels(Protocol[CacheT]):
 class ExpertKernels(Protocol[ExpertsT]):
     """Routes tokens to experts, and mixes what those make of them."""
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertsT:
-        """Take each expert's host weights, of [2 * inner, hidden] and [hidden, inner]."""
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertsT:
+        """Take each expert's two host weights. The first ends in the activation."""
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        """Weights are a softmax over all experts, or over the chosen ones if renormalised."""
+    def route(self, logits: Tensor, router: Router) -> Routing: ...
 
-    def experts(self, x: Tensor, weights: ExpertsT, routing: Routing, placement: Tensor) -> Tensor:
+    def experts(self, x: Tensor, weights: ExpertsT, routing: Routing, placement: Tensor, weigh_inputs: bool = False) -> Tensor:
         """The weighted sum of each token's experts, added in the routing's order.
 
         `placement` gives each expert's index in `weights`, or -1 for one that another rank has.
+        With `weigh_inputs`, a weight multiplies what goes into an expert and not what comes out.
         """
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
@@ -242,6 +268,15 @@ class RowKernels(Protocol):
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
     ) -> Tensor:
         """Add `scale * update` to `residual` in place, and return what is stored, normalised."""
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0, gain: float = 1.0) -> None:
+        """Replace `total` by `(total + scale * x) * gain`."""
+
+    def multiply(self, x: Tensor, by: Tensor) -> None:
+        """Replace `x` by its product with a tensor of the same shape."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replace `x` by `cap * tanh(x / cap)`."""
 
     def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
         """Add `sigmoid(gate) * x` to `total` in place. `gate` is [tokens, 1]."""

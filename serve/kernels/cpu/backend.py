@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
+from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.protocol import ExpertBiases, Router
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.protocol import (
@@ -54,7 +57,7 @@ class CpuKernels:
         self._runtime = self._extension.Runtime(threads)
         self._empty = BufferPool().empty
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> Matrix:
         if isinstance(weight, Quantized):
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")
@@ -65,14 +68,17 @@ class CpuKernels:
         packed = _FIXED_POINT.get(given, given) if self._fixed_point else given
         formats = self._extension.WeightFormat
         offsets = None if bias is None else bias.float().numpy()
+        name, *settings = astuple(activation) if activation else ("identity", False, 0.0, 0.0)
+        ending = self._extension.Activation(self._extension.Function[name], *settings)
         return self._runtime.pack(
-            raw, _format(formats, given), _format(formats, packed), scales, offsets, gated
+            raw, _format(formats, given), _format(formats, packed), scales, offsets, ending
         )
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertMatrices:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertMatrices:
+        firsts, seconds = biases or (repeat(None), repeat(None))
         return self._extension.Experts(
-            [self.pack_linear(weight, None, gated=True) for weight in gate_ups],
-            [self.pack_linear(weight, None) for weight in downs],
+            [self.pack_linear(w, b, activation) for w, b in zip(gate_ups, firsts, strict=False)],
+            [self.pack_linear(w, b) for w, b in zip(downs, seconds, strict=False)],
         )
 
     def weight_bits(self, weights: torch.dtype) -> int:
@@ -117,6 +123,15 @@ class CpuKernels:
         )
         return from_numpy(out)
 
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0, gain: float = 1.0) -> None:
+        self._runtime.add(total.numpy(), x.numpy(), scale, gain)
+
+    def multiply(self, x: Tensor, by: Tensor) -> None:
+        self._runtime.multiply(x.numpy(), by.numpy())
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._runtime.soft_cap(x.numpy(), cap)
+
     def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
         self._runtime.add_gated(total.numpy(), x.numpy(), gate.numpy())
 
@@ -153,14 +168,24 @@ class CpuKernels:
         )
         return from_numpy(out)
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        chosen = self._empty(logits.shape[0], top_k).view(np.int32)
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        chosen = self._empty(logits.shape[0], router.top_k).view(np.int32)
         weights = self._empty(*chosen.shape)
-        self._runtime.route(logits.numpy(), renormalize, chosen, weights)
+        self._runtime.route(
+            logits.numpy(),
+            router.renormalize,
+            router.sigmoid,
+            None if router.correction is None else router.correction.numpy(),
+            router.groups,
+            router.top_groups,
+            None if router.gains is None else router.gains.numpy(),
+            chosen,
+            weights,
+        )
         return Routing(from_numpy(chosen), from_numpy(weights))
 
     def experts(
-        self, x: Tensor, weights: ExpertMatrices, routing: Routing, placement: Tensor
+        self, x: Tensor, weights: ExpertMatrices, routing: Routing, placement: Tensor, weigh_inputs: bool = False
     ) -> Tensor:
         out = self._empty(*x.shape)
         self._runtime.mix_experts(
@@ -169,6 +194,7 @@ class CpuKernels:
             routing.experts.numpy(),
             routing.weights.numpy(),
             placement.numpy(),
+            weigh_inputs,
             out,
         )
         return from_numpy(out)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.protocol import ExpertBiases, Router
 from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Routing, Weight
 from serve.kernels.quantization import Quantized
 from serve.kernels.reference import sampling
@@ -21,7 +23,7 @@ from serve.kernels.reference import sampling
 class _Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
-    gated: bool
+    activation: Activation | None
 
 
 class _Pages:
@@ -65,16 +67,16 @@ class ReferenceKernels:
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> _Linear:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> _Linear:
         dense = weight.dequantize() if isinstance(weight, Quantized) else weight.clone()
-        return _Linear(dense, None if bias is None else bias.double(), gated)
+        return _Linear(dense, None if bias is None else bias.double(), activation)
 
     def pack_experts(
-        self, gate_ups: Iterable[Weight], downs: Iterable[Weight]
+        self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None
     ) -> list[tuple[_Linear, _Linear]]:
         return [
-            (self.pack_linear(gate_up, None, gated=True), self.pack_linear(down, None))
-            for gate_up, down in zip(gate_ups, downs, strict=True)
+            (self.pack_linear(gate_up, biases.gate_up[index] if biases else None, activation), self.pack_linear(down, biases.down[index] if biases else None))
+            for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True))
         ]
 
     def weight_bits(self, weights: torch.dtype) -> int:
@@ -103,10 +105,7 @@ class ReferenceKernels:
         y = torch.cat([x @ rows.double().T for rows in weight.weight.split(512)], dim=1)
         if weight.bias is not None:
             y += weight.bias
-        if weight.gated:
-            gate, up = y.chunk(2, dim=1)
-            y = functional.silu(gate) * up
-        return y.float()
+        return (_activate(y, weight.activation) if weight.activation else y).float()
 
     def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
         return self.linear(hidden, head)
@@ -117,6 +116,15 @@ class ReferenceKernels:
         if update is not None:
             residual += scale * update
         return _rms_norm(residual, norm.weight, norm.epsilon).float()
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0, gain: float = 1.0) -> None:
+        total.copy_((total + scale * x) * gain)
+
+    def multiply(self, x: Tensor, by: Tensor) -> None:
+        x *= by
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(cap * (x.double() / cap).tanh())
 
     def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
         total += gate.double().sigmoid().float() * x
@@ -164,23 +172,33 @@ class ReferenceKernels:
             )
         return out
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        weights = logits.double().softmax(dim=1).gather(1, chosen)
-        if renormalize:
-            weights /= weights.sum(dim=1, keepdim=True)
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        scores = logits.double().sigmoid() if router.sigmoid else logits.double().softmax(dim=1)
+        merits = logits if router.correction is None else scores.float() + router.correction
+        if router.groups > 1:
+            grouped = merits.unflatten(1, (router.groups, -1))
+            best = _greatest(grouped.topk(2).values.sum(dim=2), router.top_groups)
+            left_out = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
+            merits = grouped.masked_fill(left_out[..., None], -torch.inf).flatten(1)
+        chosen = _greatest(merits, router.top_k)
+        weights = scores.gather(1, chosen)
+        if router.renormalize:
+            weights /= weights.sum(dim=1, keepdim=True) + 1e-20  # sigmoids may all be 0
+        if router.gains is not None:
+            weights *= router.gains[chosen]
         return Routing(chosen.int().contiguous(), weights.float())
 
     def experts(
-        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing, placement: Tensor
+        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing, placement: Tensor, weigh_inputs: bool = False
     ) -> Tensor:
         results = x.new_zeros(*routing.experts.shape, x.shape[1])  # [tokens, top_k, hidden]
-        local = placement[routing.experts]
+        local, shares = placement[routing.experts], routing.weights[..., None]
         for expert in local[local >= 0].unique().tolist():
             tokens, ranks = torch.where(local == expert)
             gate_up, down = weights[expert]
-            results[tokens, ranks] = self.linear(self.linear(x[tokens], gate_up), down)
-        return (results.double() * routing.weights[..., None]).sum(dim=1).float()
+            inputs = x[tokens] * shares[tokens, ranks] if weigh_inputs else x[tokens]
+            results[tokens, ranks] = self.linear(self.linear(inputs, gate_up), down)
+        return (results.double() * (1 if weigh_inputs else shares)).sum(dim=1).float()
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
         counts += routing.experts.flatten().bincount(minlength=len(counts))
@@ -190,6 +208,25 @@ class ReferenceKernels:
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return forward
+
+
+def _activate(y: Tensor, activation: Activation) -> Tensor:
+    x, up = y.chunk(2, dim=1) if activation.gated else (y, torch.ones_like(y))
+    match activation.function:
+        case "silu":
+            return functional.silu(x) * up
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh") * up
+        case "relu2":
+            return x.relu().square() * up
+        case "clamped_silu":
+            x, up = x.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            return x * (activation.alpha * x).sigmoid() * (up + 1)
+
+
+def _greatest(x: Tensor, count: int) -> Tensor:
+    """Their indices in each row, the lower first among equals."""
+    return x.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import (
+    ExpertBiases, Router,
     Batch,
     Biases,
     CacheShape,
@@ -49,15 +51,16 @@ class TritonKernels:
         self._arrivals = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
         self._graphs = Graphs(device) if on_gpu else None
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> _Linear:
+    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> _Linear:
         dtype = self.activation_dtype(weight.dtype)
         plain = isinstance(weight, Tensor) and weight.dtype == dtype
-        packed = pack([weight], None if bias is None else bias.to(dtype), gated, self.device)
+        packed = pack([weight], None if bias is None else bias.to(dtype), activation, self.device)
         return _Linear(packed, dtype, plain and not self._tiling.batch_invariant)
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> ExpertWeights:
+    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertWeights:
+        first, second = (each.flatten() for each in biases) if biases else (None, None)
         return ExpertWeights(
-            pack(gate_ups, None, True, self.device), pack(downs, None, False, self.device)
+            pack(gate_ups, first, activation, self.device), pack(downs, second, None, self.device)
         )
 
     def weight_bits(self, weights: torch.dtype) -> int:
@@ -86,7 +89,7 @@ class TritonKernels:
         if not weight.plain:
             return multiply(x, packed, x.dtype, self._arrivals, self._tiling)
         y = functional.linear(x, packed.elements, packed.bias)
-        return rows.activate(y, self._tiling) if packed.gated else y
+        return rows.activate(y, packed, self._tiling) if packed.function.value else y
 
     def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
         return multiply(hidden, head.weight, torch.float32, self._arrivals, self._tiling)
@@ -95,6 +98,15 @@ class TritonKernels:
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
     ) -> Tensor:
         return rows.add_rms_norm(residual, update, scale, norm, self._tiling)
+
+    def add(self, total: Tensor, x: Tensor, scale: float = 1.0, gain: float = 1.0) -> None:
+        rows.add(total, x, scale, gain, self._tiling)
+
+    def multiply(self, x: Tensor, by: Tensor) -> None:
+        rows.multiply(x, by, self._tiling)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        rows.soft_cap(x, cap, self._tiling)
 
     def add_gated(self, total: Tensor, x: Tensor, gate: Tensor) -> None:
         rows.add_gated(total, x, gate, self._tiling)
@@ -115,13 +127,13 @@ class TritonKernels:
     ) -> Tensor:
         return attend(queries, cache, batch, scale, window, pinned, self._tiling)
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> Routing:
-        return route(logits, top_k, renormalize, self._tiling)
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return route(logits, router, self._tiling)
 
     def experts(
-        self, x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor, weigh_inputs: bool = False
     ) -> Tensor:
-        return mix(x, weights, routing, placement, self._tiling)
+        return mix(x, weights, routing, placement, weigh_inputs, self._tiling)
 
     def tally(self, routing: Routing, counts: Tensor) -> None:
         tally(routing, counts)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from serve.kernels.protocol import Routing
+from serve.kernels.protocol import Router, Routing
 from serve.kernels.triton.products import Queues, multiply_grouped
 from serve.kernels.triton.rows import launch_pieces, piece
 from serve.kernels.triton.tiles import Tiling, cdiv, next_power_of_2
@@ -30,43 +30,75 @@ class ExpertWeights:
         return len(self.down.elements) // self.down.outputs.value
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool, tiling: Tiling) -> Routing:
+def route(logits: Tensor, router: Router, tiling: Tiling) -> Routing:
     count, experts = logits.shape
-    chosen = logits.new_empty(count, top_k, dtype=torch.int32)
+    chosen = logits.new_empty(count, router.top_k, dtype=torch.int32)
     routing = Routing(chosen, torch.empty_like(chosen, dtype=torch.float32))
     rows, block, warps = tiling.row_tile(experts)
     _route[cdiv(count, rows),](
-        logits, routing, count, top_k, renormalize, experts, rows, block, num_warps=warps
-    )
+        logits, routing, router.correction, router.gains, count, router.top_k, router.renormalize,
+        router.sigmoid, router.groups, router.top_groups, experts, rows, block, num_warps=warps,
+    )  # fmt: skip
     return routing
 
 
 @triton.jit(do_not_specialize=["count"])
 def _route(
-    logits, routing, count, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
+    logits, routing, correction, gains, count, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, experts, live = piece(count, EXPERTS, ROWS, BLOCK)
     x = tl.load(logits + rows * EXPERTS + experts, live, 0).to(tl.float32)
     x = tl.where(experts < EXPERTS, x, -float("inf"))
-    weights = tl.exp(x - tl.max(x, 1, keep_dims=True))
+    weights = tl.sigmoid(x) if SIGMOID else tl.exp(x - tl.max(x, 1, keep_dims=True))
+    if correction is not None:
+        x = weights + tl.load(correction + experts, experts < EXPERTS, -float("inf"))
     x = tl.where(x == x, x, -float("inf"))  # a spoilt token must still name experts that exist
+    if GROUPS > 1:
+        x = _in_best_groups(x, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     ranks = tl.full((ROWS, BLOCK), TOP_K, tl.int32)
     for rank in range(TOP_K):
-        free = ranks == TOP_K
-        best = tl.max(tl.where(free, x, -float("inf")), 1, keep_dims=True)
-        first = tl.min(tl.where(free & (x == best), experts, BLOCK), 1, keep_dims=True)
+        _, first = _greatest(x, ranks == TOP_K, experts)
         ranks = tl.where(experts == first, rank, ranks)
     chosen = ranks < TOP_K
     if RENORMALIZE:
         weights = tl.where(chosen, weights, 0)
-    weights /= tl.sum(weights, 1, keep_dims=True)
+    if RENORMALIZE or not SIGMOID:
+        weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20  # sigmoids may all be 0
+    if gains is not None:
+        weights *= tl.load(gains + experts, experts < EXPERTS, 0)
     tl.store(routing.experts + rows * TOP_K + ranks, experts, live & chosen)
     tl.store(routing.weights + rows * TOP_K + ranks, weights, live & chosen)
 
 
+@triton.jit
+def _greatest(merits, among, experts):
+    """The greatest merit of each row among some experts, and the first of them that has it."""
+    best = tl.max(tl.where(among, merits, -float("inf")), 1, keep_dims=True)
+    holders = tl.where(among & (merits == best), experts, experts.shape[1])
+    return best, tl.min(holders, 1, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(
+    merits, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+):
+    """The merits, with minus infinity in the other groups."""
+    groups, worths = experts // SIZE, tl.full(merits.shape, -float("inf"), tl.float32)
+    for group in range(GROUPS):
+        best, first = _greatest(merits, groups == group, experts)
+        second, _ = _greatest(merits, (groups == group) & (experts != first), experts)
+        worths = tl.where(groups == group, best + second, worths)
+    kept = tl.full(merits.shape, 0, tl.int1)
+    for _rank in range(TOP_GROUPS):
+        _, member = _greatest(worths, ~kept, experts)
+        kept |= groups == member // SIZE
+    return tl.where(kept, merits, -float("inf"))
+
+
 def mix(
-    x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor, tiling: Tiling
+    x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor, weigh_inputs: bool, tiling: Tiling
 ) -> Tensor:
     (tokens, top_k), pairs = routing.experts.shape, routing.experts.numel()
     queues = Queues(
@@ -76,11 +108,15 @@ def mix(
     _enqueue[len(queues.lengths),](queues, routing.experts, placement, tokens, top_k)
 
     rows_each = pairs // placement.shape[0]
-    inner = multiply_grouped(x, weights.gate_up, queues, pairs, rows_each, tiling)
+    inputs = x
+    if weigh_inputs:
+        inputs = x.new_empty(pairs, x.shape[1])
+        launch_pieces(_weigh_inputs, inputs, tiling, x, routing.weights, top_k)
+    inner = multiply_grouped(inputs, weights.gate_up, queues, pairs, rows_each, tiling)
     results = multiply_grouped(inner, weights.down, queues, pairs, rows_each, tiling)
 
     out = torch.empty_like(x)
-    launch_pieces(_weighted_sum, out, tiling, results, routing, placement, top_k)
+    launch_pieces(_weighted_sum, out, tiling, results, routing, placement, top_k, not weigh_inputs)
     return out
 
 
@@ -100,8 +136,18 @@ def _enqueue(queues, chosen, placement, tokens, TOP_K: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
+def _weigh_inputs(
+    out, x, weights, TOP_K: tl.constexpr, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    pairs, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    row = tl.load(x + pairs // TOP_K * WIDTH + columns, live, 0).to(tl.float32)
+    tl.store(out + pairs * WIDTH + columns, tl.load(weights + pairs, pairs < count, 0) * row, live)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _weighted_sum(
-    out, results, routing, placement, TOP_K: tl.constexpr, count,
+    out, results, routing, placement, TOP_K: tl.constexpr, WEIGH: tl.constexpr, count,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
@@ -110,7 +156,7 @@ def _weighted_sum(
         pairs = rows * TOP_K + rank
         here = tl.load(placement + tl.load(routing.experts + pairs, rows < count, 0)) >= 0
         result = tl.load(results + pairs * WIDTH + columns, live & here, 0).to(tl.float32)
-        total += tl.load(routing.weights + pairs, rows < count, 0) * result
+        total += tl.load(routing.weights + pairs, rows < count, 0) * result if WEIGH else result
     tl.store(out + rows * WIDTH + columns, total, live)
 
 

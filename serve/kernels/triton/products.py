@@ -1,4 +1,4 @@
-"""Matrix products with a fused bias, gate and dequantization, for one weight or for experts.
+"""Matrix products with a fused bias, activation and dequantization, for one weight or for experts.
 
 A weight with too few outputs to fill the chip has its inputs cut into splits, by its shape and tile
 alone. Each split is summed from nothing and the sums are added in order, either by one program or,
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from serve.kernels.triton.rows import swiglu
+from serve.kernels.triton.rows import activated
 from serve.kernels.triton.tiles import Tile, Tiling, cdiv, next_power_of_2
 from serve.kernels.triton.weights import (
     GROUP,
@@ -256,6 +256,6 @@ def _store_product(out, rows, live, weight, expert, columns, sums):
         total += tl.load(weight.bias + at, inside, 0).to(tl.float32)
         if weight.gated:
             up += tl.load(weight.bias + at + weight.outputs, inside, 0).to(tl.float32)
-    if weight.gated:
-        total = swiglu(total, up)
+    if weight.function != "":
+        total = activated(total, up if weight.gated else 1.0, weight.function, weight.alpha, weight.limit)
     tl.store(out + rows[None, :] * weight.outputs + columns[:, None], total, live[None, :] & inside)

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: embedding, add + RMSNorm, and the gates."""
+"""Kernels that treat each row alone: embedding, sums, RMSNorm, activations and gates."""
 
 import torch
 import triton
@@ -81,18 +81,60 @@ def _add_rms_norm(
     tl.store(out + cells, x * inverse * tl.load(gains + columns, columns < WIDTH, 0), live)
 
 
-def activate(gate_up: Tensor, tiling: Tiling) -> Tensor:
-    out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    launch_pieces(_activate, out, tiling, gate_up)
+def activate(y: Tensor, weight: PackedWeight, tiling: Tiling) -> Tensor:
+    """The weight's activation, for a product that was taken without it."""
+    out = y.new_empty(y.shape[0], weight.outputs.value)
+    settings = weight.function, weight.gated, weight.alpha, weight.limit
+    launch_pieces(_activate, out, tiling, y, *(each.value for each in settings))
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _activate(out, gate_up, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _activate(
+    out, y, FUNCTION: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
-    gates = gate_up + rows * (2 * WIDTH) + columns
-    gate, up = tl.load(gates, live, 0), tl.load(gates + WIDTH, live, 0)
-    tl.store(out + rows * WIDTH + columns, swiglu(gate.to(tl.float32), up.to(tl.float32)), live)
+    cells = y + rows * (2 * WIDTH if GATED else WIDTH) + columns
+    x = tl.load(cells, live, 0).to(tl.float32)
+    up = tl.load(cells + WIDTH, live, 0).to(tl.float32) if GATED else 1.0
+    tl.store(out + rows * WIDTH + columns, activated(x, up, FUNCTION, ALPHA, LIMIT), live)
+
+
+def add(total: Tensor, x: Tensor, scale: float, gain: float, tiling: Tiling) -> None:
+    launch_pieces(_add, total, tiling, x, float(scale), float(gain))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add(total, x, scale, gain, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    cells = rows * WIDTH + columns
+    change = scale * tl.load(x + cells, live, 0).to(tl.float32)
+    tl.store(total + cells, (tl.load(total + cells, live, 0).to(tl.float32) + change) * gain, live)
+
+
+def multiply(x: Tensor, by: Tensor, tiling: Tiling) -> None:
+    launch_pieces(_multiply, x, tiling, by)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(x, by, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    cells = rows * WIDTH + columns
+    factors = tl.load(by + cells, live, 0).to(tl.float32)
+    tl.store(x + cells, tl.load(x + cells, live, 0).to(tl.float32) * factors, live)
+
+
+def soft_cap(x: Tensor, cap: float, tiling: Tiling) -> None:
+    launch_pieces(_soft_cap, x, tiling, float(cap))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _soft_cap(x, cap, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    cells = x + rows * WIDTH + columns
+    share = tl.sigmoid(tl.load(cells, live, 0).to(tl.float32) * (2 / cap))
+    tl.store(cells, cap * (2 * share - 1), live)
 
 
 def add_gated(total: Tensor, x: Tensor, gate: Tensor, tiling: Tiling) -> None:
@@ -109,5 +151,16 @@ def _add_gated(total, x, gate, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, B
 
 
 @triton.jit
-def swiglu(gate, up):
-    return gate / (1 + tl.exp(-gate)) * up
+def activated(x, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+    """f(x) * up. The bounds are set with `where`, which passes NaN on."""
+    if FUNCTION == "relu2":
+        y = tl.where(x < 0, 0, x * x)
+    elif FUNCTION == "gelu_tanh":  # 1 + tanh(z) = 2 sigmoid(2z), and this is 2 sqrt(2 / pi)
+        y = x / (1 + tl.exp(-1.5957691216 * x * (1 + 0.044715 * x * x)))
+    elif FUNCTION == "clamped_silu":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        y = x / (1 + tl.exp(-ALPHA * x))
+    else:
+        y = x / (1 + tl.exp(-x))
+    return y * up

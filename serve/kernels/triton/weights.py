@@ -6,6 +6,7 @@ shift and a mask give a whole group where a tensor core wants it, and no code mo
 """
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from serve.kernels.activation import Activation
 from serve.kernels.protocol import Weight
 from serve.kernels.quantization import GROUP_SIZE, Quantized
 
@@ -29,11 +31,15 @@ class PackedWeight(NamedTuple):
     bias: Tensor | None  # [rows]
     inputs: tl.constexpr
     outputs: tl.constexpr  # of one weight, which has twice as many rows if it is gated
+    # The fields of its `Activation`. The function is "" if it has none.
+    function: tl.constexpr
     gated: tl.constexpr
+    alpha: tl.constexpr
+    limit: tl.constexpr
 
 
 def pack(
-    weights: Iterable[Weight], bias: Tensor | None, gated: bool, device: torch.device
+    weights: Iterable[Weight], bias: Tensor | None, activation: Activation | None, device: torch.device
 ) -> PackedWeight:
     """Each weight goes to the device before the next is read, so the host never holds them all."""
     elements, scales = [], []
@@ -45,11 +51,12 @@ def pack(
         else:
             rows, inputs = weight.shape
             elements.append(weight.to(device, copy=True))
+    function, gated, alpha, limit = astuple(activation) if activation else ("", False, 0.0, 0.0)
     return PackedWeight(
         _joined(elements),
         _joined(scales) if scales else None,
         None if bias is None else bias.to(device, copy=True),
-        *map(tl.constexpr, (inputs, rows // 2 if gated else rows, gated)),
+        *map(tl.constexpr, (inputs, rows // 2 if gated else rows, function, gated, alpha, limit)),
     )
 
 

@@ -1,10 +1,11 @@
-// A mixture-of-experts layer: route, group by expert, two grouped products, a weighted sum.
+// A mixture-of-experts layer: group by expert, two grouped products, a weighted sum.
 #pragma once
 
 #include <numeric>
 
 #include "matmul.h"
 #include "norm.h"
+#include "router.h"
 
 namespace LOCKSTEP_ISA {
 
@@ -12,42 +13,30 @@ struct Experts {
   std::vector<std::shared_ptr<Matrix>> gate_up, down;
 };
 
-// Picks the experts with the greatest logits, the lower index first among equals.
-inline void route(std::span<const float> logits, bool renormalize, std::span<int32_t> chosen,
-                  float* weights) {
-  const int count = int(logits.size()), top_k = int(chosen.size());
-  for (int expert = 0; expert < count; expert++) {  // insertion into a short sorted list
-    int place = std::min(expert, top_k);
-    for (; place > 0 && logits[expert] > logits[chosen[place - 1]]; place--)
-      if (place < top_k) chosen[place] = chosen[place - 1];
-    if (place < top_k) chosen[place] = expert;
-  }
-  const float peak = logits[chosen[0]];
-  for (int k = 0; k < top_k; k++) weights[k] = exp(logits[chosen[k]] - peak);
-  float total = std::accumulate(weights, weights + top_k, 0.0f);
-  if (!renormalize) {
-    Vec all{};
-    for (int e = 0; e < count; e += kLanes)
-      all += exp(load_some(&logits[e], count - e, -kInfinity) - peak);
-    total = sum_lanes(all);
-  }
-  for (int k = 0; k < top_k; k++) weights[k] /= total;
-}
-
 class ExpertMixer {
  public:
   ExpertMixer(ThreadPool& pool, Multiplier& multiplier) : pool_(pool), multiplier_(multiplier) {}
 
   // `chosen` and `weights` are [tokens, top_k]. An expert placed at -1 is another rank's.
   void run(const Experts& experts, std::span<const int32_t> placement, Rows<const float> x,
-           Rows<const int32_t> chosen, Rows<const float> weights, Rows<float> out) {
+           Rows<const int32_t> chosen, Rows<const float> weights, bool weigh_inputs,
+           Rows<float> out) {
     const int pairs = chosen.count * chosen.width, inner = experts.down[0]->inputs;
     float* floats = workspace_.reserve(size_t(pairs) * (inner + out.width));
     const Rows<float> hidden{floats, pairs, inner}, results{hidden[pairs], pairs, out.width};
 
     group(chosen, placement, int(experts.down.size()));
+    if (weigh_inputs) {  // into `results`, which is free until the second product
+      pool_.for_rows(pairs, x.width, [&](int pair) {
+        if (int place = places_[pair]; place >= 0)
+          scale_row(x[tokens_[place]], weights.data[pair], x.width, results[place]);
+      });
+    }
     multiply_groups([&](int expert, int first, int rows) {
-      return Product{experts.gate_up[expert].get(), x, &tokens_[first], hidden.slice(first, rows)};
+      const Matrix* matrix = experts.gate_up[expert].get();
+      const Rows<float> to = hidden.slice(first, rows);
+      return weigh_inputs ? Product{matrix, results.slice(first, rows), nullptr, to}
+                          : Product{matrix, x, &tokens_[first], to};
     });
     multiply_groups([&](int expert, int first, int rows) {
       return Product{experts.down[expert].get(), hidden.slice(first, rows), nullptr,
@@ -57,7 +46,7 @@ class ExpertMixer {
       std::fill_n(out[token], out.width, 0.0f);
       for (int k = 0; k < chosen.width; k++)
         if (int place = places_[token * chosen.width + k]; place >= 0)
-          add_scaled(out[token], results[place], weights[token][k], out.width);
+          add_scaled(out[token], results[place], weigh_inputs ? 1 : weights[token][k], out.width);
     });
   }
 

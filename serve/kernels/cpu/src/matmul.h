@@ -240,7 +240,7 @@ class Multiplier {
     }
   }
 
-  // Applies the gains, the bias and the gate, and writes a tile's sums to their place.
+  // Applies the gains, the bias and the activation, and writes a tile's sums to their place.
   template <int Height>
   [[gnu::noinline]] static void finish(const Band& band, int panel, int row, const float* sums) {
     const Matrix& matrix = band.matrix();
@@ -257,10 +257,11 @@ class Multiplier {
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
     const Rows<float> out = band.product->out.slice(band.first_row + row, Height);
     if (matrix.gated) {
-      unrolled<Height>([&](int r) { second[r] *= first[r]; });
-      sigmoid_each(first);
-      unrolled<Height>([&](int r) { store_some(out[r] + column, first[r] * second[r], left); });
+      matrix.activation.apply(first, second);
+      unrolled<Height>([&](int r) { store_some(out[r] + column, second[r], left); });
     } else {
+      if (matrix.activation.function != Function::kIdentity)
+        matrix.activation.apply(first), matrix.activation.apply(second);
       unrolled<Height>([&](int r) {
         store_some(out[r] + column, first[r], left);
         store_some(out[r] + column + kLanes, second[r], left - kLanes);

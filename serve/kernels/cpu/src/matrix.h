@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "activation.h"
 #include "float_run.h"
 #include "int12_codes.h"
 #include "thread_pool.h"
@@ -36,7 +37,7 @@ struct Source {
   const Half* scales;            // [rows, runs], if the format has group scales
   const float* gains = nullptr;  // [rows], or null: multiplies each row
   const float* bias;             // [rows], or null
-  bool gated;
+  Activation activation;
 };
 
 // In a gated matrix a panel's first vector holds gate columns and its second their up columns,
@@ -44,7 +45,8 @@ struct Source {
 class Matrix {
  public:
   const WeightFormat format;
-  const bool gated;
+  const Activation activation;
+  const bool gated = activation.gated;
   const int inputs, outputs;
   const int runs = ceil_div(inputs, kRun);
   const int panel_outputs = gated ? kLanes : kPanelWidth;
@@ -52,7 +54,7 @@ class Matrix {
 
   Matrix(const Source& source, Arena& arena, ThreadPool& pool)
       : format(source.format),
-        gated(source.gated),
+        activation(source.activation),
         inputs(source.inputs),
         outputs(gated ? source.rows / 2 : source.rows),
         gains_(source.gains ? size_t(panels) * kPanelWidth : 0),

@@ -11,11 +11,11 @@ namespace LOCKSTEP_ISA {
 // NumPy has no bfloat16, so weights and their scales arrive as rows of bytes, in `format`.
 inline std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, WeightFormat format,
                                     WeightFormat packed, std::optional<Bytes> scales,
-                                    std::optional<Floats> bias, bool gated) {
+                                    std::optional<Floats> bias, const Activation& activation) {
   using enum WeightFormat;
   const auto raw = rows_of(weight);
   const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
-  require(raw.count && raw.width && raw.width % size == 0 && !(gated && raw.count % 2),
+  require(raw.count && raw.width && raw.width % size == 0 && !(activation.gated && raw.count % 2),
           "the weight has the wrong shape");
   require(format != kInt16 && format != kInt12, "weights do not come in fixed point");
   require(scales.has_value() == has_group_scales(format),
@@ -37,7 +37,7 @@ inline std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, WeightFormat
                                              rows_of(*scales, raw.count, scale_bytes).data)
                                        : nullptr,
                       .bias = bias ? span_of(*bias, raw.count).data() : nullptr,
-                      .gated = gated};
+                      .activation = activation};
   if (packed != format) return pack_fixed_point(source, packed, runtime.arena, runtime.pool);
   return std::make_shared<Matrix>(source, runtime.arena, runtime.pool);
 }
@@ -99,6 +99,32 @@ inline void add_rms_norm(Runtime& runtime, Output stream, std::optional<Input> u
   });
 }
 
+inline void add_rows(Runtime& runtime, Output total, Input input, float scale, float gain) {
+  const auto out = rows_of(total);
+  const auto x = rows_of(input, out.count, out.width);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(out.count, out.width, [&](int t) {
+      add_scaled(out[t], x[t], scale, out.width);
+      if (gain != 1) scale_row(out[t], gain, out.width, out[t]);
+    });
+  });
+}
+
+inline void multiply_rows(Runtime& runtime, Output values, Input factors) {
+  const auto x = rows_of(values);
+  const auto by = rows_of(factors, x.count, x.width);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(x.count, x.width, [&](int t) { multiply_row(x[t], by[t], x.width); });
+  });
+}
+
+inline void soft_cap_rows(Runtime& runtime, Output values, float cap) {
+  const auto x = rows_of(values);
+  runtime.launch([=, &runtime] {
+    runtime.pool.for_rows(x.count, x.width, [&](int t) { soft_cap(x[t], cap, x.width); });
+  });
+}
+
 inline void add_gated(Runtime& runtime, Output total, Input input, Input gate_logits) {
   const auto out = rows_of(total);
   const auto x = rows_of(input, out.count, out.width), gate = rows_of(gate_logits, out.count, 1);
@@ -157,22 +183,34 @@ inline void attention(Runtime& runtime, Input input, const KVCache& cache, Indic
   });
 }
 
-inline void route_tokens(Runtime& runtime, Input router_logits, bool renormalize,
-                         Array<int32_t, 2> expert_ids, Output expert_weights) {
+inline void route_tokens(Runtime& runtime, Input router_logits, bool renormalize, bool sigmoid,
+                         std::optional<Floats> correction, int groups, int top_groups,
+                         std::optional<Floats> gains, Array<int32_t, 2> expert_ids,
+                         Output expert_weights) {
   const auto logits = rows_of(router_logits);
   const auto chosen = rows_of(expert_ids, logits.count);
   const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
   require(chosen.width > 0 && chosen.width <= logits.width, "top_k does not fit the experts");
+  require(top_groups > 0 && top_groups <= groups && logits.width % groups == 0 &&
+              (groups == 1 || logits.width >= 2 * groups),
+          "the groups do not fit the experts");
+  const Router router{
+      .renormalize = renormalize,
+      .sigmoid = sigmoid,
+      .correction = correction ? span_of(*correction, logits.width).data() : nullptr,
+      .groups = groups,
+      .top_groups = top_groups,
+      .gains = gains ? span_of(*gains, logits.width).data() : nullptr};
   runtime.launch([=, &runtime] {
     runtime.pool.for_rows(logits.count, logits.width * chosen.width, [&](int t) {
-      route({logits[t], size_t(logits.width)}, renormalize, {chosen[t], size_t(chosen.width)},
-            weights[t]);
+      router.route({logits[t], size_t(logits.width)}, {chosen[t], size_t(chosen.width)},
+                   weights[t]);
     });
   });
 }
 
 inline void mix_experts(Runtime& runtime, Input input, const Experts& experts, IndexRows expert_ids,
-                        Input expert_weights, Indices placement, Output result) {
+                        Input expert_weights, Indices placement, bool weigh_inputs, Output result) {
   const auto x = rows_of(input, kAny, experts.down[0]->outputs);
   const auto chosen = rows_of(expert_ids, x.count);
   const auto weights = rows_of(expert_weights, chosen.count, chosen.width);
@@ -181,7 +219,7 @@ inline void mix_experts(Runtime& runtime, Input input, const Experts& experts, I
   runtime.launch([=, &runtime, &experts] {
     check_indices({chosen.data, chosen[chosen.count]}, int(places.size()), "no such expert");
     for (int place : places) require(place < int(experts.down.size()), "an expert is misplaced");
-    runtime.mixer.run(experts, places, x, chosen, weights, out);
+    runtime.mixer.run(experts, places, x, chosen, weights, weigh_inputs, out);
   });
 }
 

@@ -49,6 +49,13 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .value("float16", CacheFormat::kFloat16)
       .value("int16", CacheFormat::kInt16)
       .value("int8", CacheFormat::kInt8);
+  nb::enum_<Function>(m, "Function")
+      .value("identity", Function::kIdentity)
+      .value("silu", Function::kSilu)
+      .value("gelu_tanh", Function::kGeluTanh)
+      .value("relu2", Function::kRelu2)
+      .value("clamped_silu", Function::kClampedSilu);
+  nb::class_<Activation>(m, "Activation").def(nb::init<Function, bool, float, float>());
   nb::class_<Matrix>(m, "Matrix")
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("outputs", &Matrix::outputs);
@@ -70,6 +77,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "embed", embed);
   define(runtime, "linear", linear);
   define(runtime, "add_rms_norm", add_rms_norm);
+  define(runtime, "add", add_rows);
+  define(runtime, "multiply", multiply_rows);
+  define(runtime, "soft_cap", soft_cap_rows);
   define(runtime, "add_gated", add_gated);
   define(runtime, "rope_and_store", rope_and_store);
   define(runtime, "attention", attention);

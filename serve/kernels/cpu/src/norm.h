@@ -1,4 +1,4 @@
-// Kernels that treat each row on its own: scaled sums and RMSNorm.
+// Kernels that treat each row on its own: scaled sums, products and RMSNorm.
 #pragma once
 
 #include "elementary.h"
@@ -11,6 +11,18 @@ inline void add_scaled(float* to, const float* x, float scale, int width) {
     int left = width - i;
     store_some(to + i, fma(load_some(x + i, left), splat(scale), load_some(to + i, left)), left);
   }
+}
+
+// out = scale * x. `out` may be `x`.
+inline void scale_row(const float* x, float scale, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes)
+    store_some(out + i, load_some(x + i, width - i) * scale, width - i);
+}
+
+// x *= by
+inline void multiply_row(float* x, const float* by, int width) {
+  for (int i = 0; i < width; i += kLanes)
+    store_some(x + i, load_some(x + i, width - i) * load_some(by + i, width - i), width - i);
 }
 
 // `out` may be `x`.
