@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from serve.bench.ceilings import Ceilings, measure_ceilings
 from serve.config import Config
-from serve.kernels.protocol import Batch, CacheShape, Draws, Kernels, Norm, QKNorm
+from serve.kernels.activation import SWIGLU
+from serve.kernels.protocol import Batch, CacheShape, Draws, Kernels, Norm, QKNorm, Router
 from serve.kernels.quantization import quantize
 from serve.kernels.selection import select_kernels
 from serve.workers.resources import thread_count
@@ -72,7 +73,7 @@ class Cases:
         host = self.weight(2 * sizes.inner, sizes.hidden)
         w = host.to(self.device, self.dtype)
         for bits in (16, 8, 4):
-            packed = kernels.pack_linear(host if bits == 16 else quantize(host, bits), None, True)
+            packed = kernels.pack_linear(host if bits == 16 else quantize(host, bits), None, SWIGLU)
             for rows in (1, sizes.batch, sizes.prefill):
                 x = self.random(rows, sizes.hidden)
                 yield Case(
@@ -161,7 +162,7 @@ class Cases:
 
         def case(rows: int) -> Case:
             x, logits = self.random(rows, sizes.hidden), self.random(rows, sizes.experts)
-            chosen, shares = kernels.route(logits, top_k, True)
+            chosen, shares = kernels.route(logits, Router(top_k, True))
             queues = {e: torch.where(chosen == e) for e in chosen.unique().tolist()}
 
             def pytorch() -> Tensor:
@@ -173,7 +174,9 @@ class Cases:
 
             return Case(
                 f"route + experts, {rows} rows",
-                lambda: kernels.experts(x, packed, kernels.route(logits, top_k, True), placement),
+                lambda: kernels.experts(
+                    x, packed, kernels.route(logits, Router(top_k, True)), placement
+                ),
                 pytorch,
                 flops=2 * rows * top_k * weights,
                 moved=2 * len(queues) * weights,

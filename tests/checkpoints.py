@@ -1,5 +1,6 @@
 """Tiny random checkpoints saved by transformers, and transformers as their oracle."""
 
+import copy
 import shutil
 
 import torch
@@ -28,16 +29,34 @@ SHAPE = {
 }
 
 
+def tiny_config(family, **config):
+    """`SHAPE` fills in what is not given, which in a multimodal model is in `text_config`."""
+    config = copy.deepcopy(config)  # transformers writes into nested fields
+    if "text_config" in config:
+        config["text_config"] = SHAPE | config["text_config"]
+        return transformers.AutoConfig.for_model(family, **config)
+    return transformers.AutoConfig.for_model(family, **SHAPE | config)
+
+
+def model_class(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def save_model(folder, family="llama", dtype=torch.float32, save=None, **config):
     """Norms and biases are random and the weights large, or a wrong model would pass too."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SHAPE | config)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = tiny_config(family, **config)
+    model = model_class(config).from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
         else:
-            parameter.data.normal_(1 if "norm" in name else 0, 0.3)
+            parameter.data.normal_(1 if "norm" in name or "scale" in name else 0, 0.3)
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict():
+            buffer.normal_(1 if "scalar" in name else 0, 0.2)
     model.to(dtype).save_pretrained(folder, **save or {})
     return folder
 
@@ -73,8 +92,13 @@ def save_tokenizer(folder):
 
 
 def load_oracle(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, experts_implementation="eager"
+    config = transformers.AutoConfig.from_pretrained(model)
+    capped = getattr(config, "attn_logit_softcapping", None)  # which only eager attention applies
+    return model_class(config).from_pretrained(
+        model,
+        dtype=dtype,
+        experts_implementation="eager",
+        attn_implementation="eager" if capped else None,
     )
 
 

@@ -11,6 +11,7 @@ SUITES = {
     "quantized products": ("test_conformance", "triton and quantized"),
     "attention": ("test_conformance", "triton and attention"),
     "other kernels": ("test_conformance", "triton and not (test_linear or quantized or attention)"),
+    "activations and routers": ("test_feed_forward", "triton"),
     "sampling": ("test_sampling", "triton"),
     "16-bit products": ("test_triton", "product"),
     "16-bit attention": ("test_triton", "not product"),

@@ -19,6 +19,8 @@ from torch import Tensor
 from benchmarks.gpu.parts import Part, argument_parser, python, run
 from benchmarks.kernel_speed import SIZES, Cases, Sizes, seconds
 from serve.config import Config
+from serve.kernels.activation import SWIGLU
+from serve.kernels.protocol import Router
 from serve.kernels.quantization import quantize
 from serve.kernels.selection import select_kernels
 from serve.kernels.triton.tiles import LEAST_DOT, Tile, table_path
@@ -78,13 +80,13 @@ def calls(cases: Cases, name: str) -> Iterator[Call]:
             top_k = min(8, sizes.experts)
             for rows in 1 if size == "few" else ROWS[size][0], ROWS[size][0] * 2:
                 tokens = rows if rows == 1 else rows * sizes.experts // top_k
-                routing = kernels.route(cases.random(tokens, sizes.experts), top_k, True)
+                routing = kernels.route(cases.random(tokens, sizes.experts), Router(top_k, True))
                 given = cases.random(tokens, sizes.hidden), packed, routing
                 yield lambda given=given: kernels.experts(*given, cases.range(sizes.experts))
             continue
         for outputs, inputs in (2 * sizes.inner, sizes.hidden), (sizes.hidden, sizes.inner):
             gated = bool(bits) and outputs > inputs  # of plain products only the head comes here
-            packed = kernels.pack_linear(weight(outputs, inputs), None, gated)
+            packed = kernels.pack_linear(weight(outputs, inputs), None, SWIGLU if gated else None)
             for x in (cases.random(rows, inputs) for rows in ROWS[size]):
                 yield lambda x=x, packed=packed: kernels.logits(x, packed)
 

@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from serve.bench.costs import Cost, WeightSize, cost_of
-from serve.kernels.protocol import CacheShape, Experts, Kernels, LayerCache, Linear, Weight
+from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.protocol import (
+    CacheShape,
+    ExpertBiases,
+    Experts,
+    Kernels,
+    LayerCache,
+    Linear,
+    Weight,
+)
 
 _LAUNCH_CYCLES = 500_000  # of a GPU's clock: longer than Python takes to launch a kernel
 
@@ -38,11 +47,19 @@ class TimedKernels:
         member = getattr(self._inner, name)
         return partial(self._call, name, member) if callable(member) else member
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
-        packed = self._inner.pack_linear(weight, bias, gated)
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
+    ) -> Linear:
+        packed = self._inner.pack_linear(weight, bias, activation)
         return self._describe(packed, WeightSize.of(weight, self._inner))
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation = SWIGLU,
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
         matrices: dict[str, WeightSize] = {}
 
         def noting(role: str, weights: Iterable[Weight]) -> Iterator[Weight]:
@@ -50,7 +67,9 @@ class TimedKernels:
                 matrices[role] = WeightSize.of(weight, self._inner)
                 yield weight
 
-        packed = self._inner.pack_experts(noting("gate_up", gate_ups), noting("down", downs))
+        packed = self._inner.pack_experts(
+            noting("gate_up", gate_ups), noting("down", downs), activation, biases
+        )
         return self._describe(packed, tuple(matrices.values()))
 
     def new_cache(self, shape: CacheShape) -> LayerCache:

@@ -16,6 +16,9 @@ class DummyWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)
+
     def read(self, name: str, *shape: int) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape, dtype=self.dtype)

@@ -45,13 +45,13 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensor(name).shape)
+
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._places:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        file, stored = self._places[name]
-        if file not in self._readers:
-            _, self._readers[file] = _open(file)
-        tensor = self._readers[file](stored)
+        tensor, stored = self._tensor(name), self._places[name][1]
         if tensor.dtype not in FLOAT_TYPES.values():
             raise StartupError(
                 f"The tensor {stored} is {tensor.dtype}. Only {', '.join(FLOAT_TYPES)} "
@@ -84,6 +84,12 @@ class Checkpoint:
                 f"The checkpoint has {len(left):,} tensor(s) that config.json gives no use for, "
                 f"such as {self._places[left[0]][1]}."
             )
+
+    def _tensor(self, name: str) -> Tensor:
+        file, stored = self._places[name]
+        if file not in self._readers:
+            _, self._readers[file] = _open(file)
+        return self._readers[file](stored)
 
 
 class FiniteCheckpoint(Checkpoint):

@@ -20,6 +20,9 @@ class TensorSource(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that it contains."""
+
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor may be a view of the file, so copy what is to be kept."""
 

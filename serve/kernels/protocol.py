@@ -187,7 +187,9 @@ class Collectives(Protocol):
 class ProductKernels(Protocol[LinearT]):
     """Packs weights, and multiplies by them."""
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> LinearT:
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
+    ) -> LinearT:
         """Take a host weight of [outputs, inputs], with twice the rows if it is gated."""
 
     def weight_bits(self, weights: torch.dtype) -> int:
@@ -245,12 +247,25 @@ class AttentionKernels(Protocol[CacheT]):
 class ExpertKernels(Protocol[ExpertsT]):
     """Routes tokens to experts, and mixes what those make of them."""
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertsT:
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation = SWIGLU,
+        biases: ExpertBiases | None = None,
+    ) -> ExpertsT:
         """Take each expert's two host weights. The first ends in the activation."""
 
     def route(self, logits: Tensor, router: Router) -> Routing: ...
 
-    def experts(self, x: Tensor, weights: ExpertsT, routing: Routing, placement: Tensor, weigh_inputs: bool = False) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        weights: ExpertsT,
+        routing: Routing,
+        placement: Tensor,
+        weigh_inputs: bool = False,
+    ) -> Tensor:
         """The weighted sum of each token's experts, added in the routing's order.
 
         `placement` gives each expert's index in `weights`, or -1 for one that another rank has.

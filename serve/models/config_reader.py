@@ -4,17 +4,37 @@ Each refuses a setting that the decoder would get wrong.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from serve.errors import StartupError
+from serve.kernels.activation import SWIGLU, Activation
 from serve.models.layers.attention import AttentionSpec, QKNormSpec
 from serve.models.layers.mixture import MixtureSpec, RouterSpec
 from serve.models.layers.mlp import MLPSpec
-from serve.models.rope import read_context, read_rope
+from serve.models.rope import Context, read_context, read_rope
 from serve.models.spec import LayerSpec, ModelSpec, Multipliers, NormSpec
 
 ModelConfig: TypeAlias = Any  # transformers' class for one family, each with fields of its own
+
+_ACTIVATIONS = {
+    "silu": SWIGLU,
+    "swish": SWIGLU,
+    "gelu_pytorch_tanh": Activation("gelu_tanh"),
+    "gelu_new": Activation("gelu_tanh"),
+    "relu2": Activation("relu2"),
+}
+# Where multimodal checkpoints keep their text model, and what else they have.
+_NESTED_NAMES = {
+    "language_model.model.": "language_model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "language_model.",
+    "language_model.": "model.",
+}
+_ENCODERS = (
+    *("visual", "vision_model", "vision_tower", "audio_tower"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +45,23 @@ class Family:
     read: Callable[[ModelConfig], ModelSpec]
     # Parts of tensor names, from the checkpoint's spelling to Llama's. Applied in order.
     renames: Mapping[str, str] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()  # how the names start, once renamed, of tensors with no use here
+    multimodal: bool = False
+
+
+def multimodal(architecture: str, text: Family) -> Family:
+    """The family whose checkpoints hold a model of `text`, beside encoders that are not loaded."""
+
+    def read(config: ModelConfig) -> ModelSpec:
+        inner = config.text_config
+        inner.dtype = config.dtype or inner.dtype
+        if hasattr(config, "tie_word_embeddings"):  # the head is the outer model's
+            inner.tie_word_embeddings = config.tie_word_embeddings
+        return replace(text.read(inner), family=config.model_type)
+
+    encoders = (f"{place}{name}." for place in ("", "model.") for name in _ENCODERS)
+    renames = {**_NESTED_NAMES, **text.renames}
+    return Family(architecture, read, renames, (*text.skipped, *encoders), multimodal=True)
 
 
 def transformers_config(stated: dict[str, Any]) -> ModelConfig:
@@ -36,19 +73,28 @@ def transformers_config(stated: dict[str, Any]) -> ModelConfig:
 
 def read_model(
     config: ModelConfig,
-    read_layer: Callable[[ModelConfig, int], LayerSpec],
+    layers: Callable[[ModelConfig, int], LayerSpec] | tuple[LayerSpec, ...],
     multipliers: Multipliers | None = None,
+    *,
+    norm: NormSpec | None = None,
+    context: Context | None = None,
+    logit_cap: float | None = None,
 ) -> ModelSpec:
+    """`layers` is all of them, or reads each by its index. `norm` is the final one."""
+    if callable(layers):
+        layers = tuple(layers(config, index) for index in range(config.num_hidden_layers))
     return ModelSpec(
         family=config.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        layers=tuple(read_layer(config, index) for index in range(config.num_hidden_layers)),
-        final_norm=read_norm(config),
+        layers=layers,
+        final_norm=norm or read_norm(config),
         tied_embeddings=config.tie_word_embeddings,
         multipliers=multipliers or Multipliers(),
-        context=read_context(config.rope_parameters, config.max_position_embeddings),
+        context=context or read_context(config.rope_parameters, config.max_position_embeddings),
         dtype=str(config.dtype or "float32").removeprefix("torch."),
+        logit_cap=float(logit_cap) if logit_cap else None,
+        prediction_layers=getattr(config, "num_nextn_predict_layers", None) or 0,
     )
 
 
@@ -92,9 +138,16 @@ def read_attention(
     )
 
 
+def read_activation(name: str, gated: bool = True) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise StartupError(
+            f"hidden_act {name!r} is not supported. These are: {', '.join(_ACTIVATIONS)}."
+        )
+    return replace(_ACTIVATIONS[name], gated=gated)
+
+
 def read_mlp(config: ModelConfig, *, bias: bool = False) -> MLPSpec:
-    _check_activation(config)
-    return MLPSpec(config.intermediate_size, bias)
+    return MLPSpec(config.intermediate_size, bias, read_activation(config.hidden_act))
 
 
 def read_mixture(
@@ -105,13 +158,21 @@ def read_mixture(
     renormalize: bool = True,
     shared_size: int = 0,
 ) -> MixtureSpec:
-    _check_activation(config)
-    if not 0 < config.num_experts_per_tok <= experts:
-        raise StartupError(f"num_experts_per_tok must be from 1 to the {experts} experts.")
+    """With a softmax router. Its shared expert, if it has one, is behind a gate."""
+    activation = read_activation(config.hidden_act)
     router = RouterSpec(config.num_experts_per_tok, renormalize)
-    return MixtureSpec(experts, inner_size, router, MLPSpec(shared_size) if shared_size else None)
+    shared = MLPSpec(shared_size, activation=activation) if shared_size else None
+    return MixtureSpec(experts, inner_size, router, shared, bool(shared), activation)
 
 
-def _check_activation(config: ModelConfig) -> None:
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported; silu is.")
+def read_grouped_router(config: ModelConfig) -> RouterSpec:
+    """DeepSeek V3's, which many others have taken up."""
+    return RouterSpec(
+        config.num_experts_per_tok,
+        renormalize=bool(config.norm_topk_prob),
+        sigmoid=True,
+        corrected=True,
+        groups=config.n_group or 1,
+        top_groups=config.topk_group or 1,
+        scale=float(config.routed_scaling_factor),
+    )

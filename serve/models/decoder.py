@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from serve.kernels.protocol import Batch, Kernels, LayerCache, Norm
+from serve.kernels.protocol import Batch, Collectives, Kernels, LayerCache, Norm
+from serve.models.layers.per_layer_embedding import PerLayerEmbedding, load_per_layer_embedding
 from serve.models.layers.vocabulary import Embedding, Head, load_vocabulary
 from serve.models.loader import Loader
 from serve.models.mesh import Mesh
 from serve.models.sharding import stage_layers
-from serve.models.spec import CacheNeed, LayerSpec, ModelSpec
+from serve.models.spec import CacheNeed, ModelSpec, NormSpec
 
 
 class Mixer(Protocol):
@@ -27,28 +28,75 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """A rank's share of a `FeedForwardSpec`."""
 
-    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        """This rank's term of what to add to the residual."""
+    def __call__(self, kernels: Kernels, x: Tensor, collectives: Collectives) -> Tensor:
+        """What to add to the residual, summed over the ranks."""
+
+
+class PartNorms(NamedTuple):
+    """Of what a part reads, and of what it adds."""
+
+    before: Norm | None = None
+    after: Norm | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
     """A rank's share of a `LayerSpec`."""
 
-    mixer_norm: Norm
     mixer: Mixer
-    feed_forward_norm: Norm
-    feed_forward: FeedForward
+    mixer_norms: PartNorms
+    feed_forward: FeedForward | None
+    feed_forward_norms: PartNorms
+    embedding: PerLayerEmbedding | None
+    gain: float  # of the residual, at the end
 
     @classmethod
-    def load(cls, spec: LayerSpec, loader: Loader, prefix: str) -> Self:
+    def load(cls, model: ModelSpec, index: int, loader: Loader, prefixes: Sequence[str]) -> Self:
+        """`prefixes` is how its tensors' names start, with a second for a part numbered apart."""
+        spec, first, last = model.layers[index], prefixes[0], prefixes[-1]
+
+        def norm(name: str, kind: NormSpec | None) -> Norm | None:
+            return loader.norm(f"{name}_layernorm", kind) if kind else None
+
         loader.source.unmap()
-        return cls(
-            loader.norm(f"{prefix}.input_layernorm", spec.norms),
-            spec.mixer.load(loader, prefix),
-            loader.norm(f"{prefix}.post_attention_layernorm", spec.norms),
-            spec.feed_forward.load(loader, prefix),
+        mixer_norms = PartNorms(
+            norm(f"{first}.input", spec.norms), norm(f"{first}.post_attention", spec.post_norms)
         )
+        mixer, feed_forward, norms = spec.mixer.load(loader, first), None, PartNorms()
+        if part := spec.feed_forward:
+            # Llama names the norm before the feed-forward for what it follows.
+            name = "pre_feedforward" if spec.post_norms else "post_attention"
+            before = f"{last}.{'input' if spec.numbered_apart else name}"
+            norms = PartNorms(
+                norm(before, None if part.normalizes_input else spec.norms),
+                norm(f"{last}.post_feedforward", spec.post_norms),
+            )
+            feed_forward = part.load(loader, last)
+        embedding = load_per_layer_embedding(model, index, loader, first)
+        gain = float(loader.vector(f"{first}.layer_scalar", 1)) if spec.scaled else 1.0
+        return cls(mixer, mixer_norms, feed_forward, norms, embedding, gain)
+
+
+@dataclass(slots=True)
+class Residual:
+    """The sum that runs through the layers. An update waits, to be added by the next norm."""
+
+    kernels: Kernels
+    total: Tensor  # [tokens, hidden]
+    scale: float  # of every update
+    update: Tensor | None = None
+
+    def add(self, update: Tensor, norm: Norm | None) -> None:
+        self.update = self.kernels.add_rms_norm(update, None, 1.0, norm) if norm else update
+
+    def read(self, norm: Norm | None, gain: float = 1.0) -> Tensor:
+        """The sum, normalised. Without a norm, it is multiplied by `gain` for good."""
+        update, self.update = self.update, None
+        if norm:
+            return self.kernels.add_rms_norm(self.total, update, self.scale, norm)
+        if update is not None:
+            self.kernels.add(self.total, update, self.scale, gain)
+        return self.total
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +109,7 @@ class LogitRows:
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    """One rank's part of one stage. Only the first stage has an embedding, and the last a head."""
+    """One rank's part of one stage. Only the last stage has a head."""
 
     spec: ModelSpec
     mesh: Mesh
@@ -75,13 +123,15 @@ class Decoder:
         mesh, source = loader.mesh, loader.source
         # The largest tensors come first, while there is most room for their second copy.
         embedding, head = load_vocabulary(spec, loader)
-        ours, layers = stage_layers(spec, mesh.stages)[mesh.stage], []
+        ours, layers, number = stage_layers(spec, mesh.stages)[mesh.stage], [], 0
         for index, layer in enumerate(spec.layers):
-            prefix = f"model.layers.{index}"
+            prefixes = [f"model.layers.{number + n}" for n in range(1 + layer.numbered_apart)]
+            number += len(prefixes)
             if index in ours:
-                layers.append(Layer.load(layer, loader, prefix))
+                layers.append(Layer.load(spec, index, loader, prefixes))
             else:
-                source.leave(f"{prefix}.")
+                source.leave(*(f"{prefix}." for prefix in prefixes))
+        source.leave(*(f"model.layers.{number + n}." for n in range(spec.prediction_layers)))
         source.check_all_read()
         source.unmap()
         return cls(spec, mesh, embedding, layers, head)
@@ -111,33 +161,43 @@ class Decoder:
         `residual` is what the stage before returned, and is spent. The first stage ignores it.
         With `logit_rows`, only those rows are returned, and the pass cannot be captured.
         """
-        collectives, multipliers = self.mesh.collectives, self.spec.multipliers
-        if embedding := self.embedding:
-            residual = kernels.embed(
-                batches[0].token_ids, embedding.table, embedding.first_id, multipliers.embedding
-            )
-            collectives.all_reduce(residual)
-        update, scale = None, multipliers.residual
+        collectives, token_ids = self.mesh.collectives, batches[0].token_ids
+        if self.mesh.stage == 0:
+            residual = self._embed(kernels, token_ids)
+        embedded = self._embed(kernels, token_ids) if self.spec.per_layer_embedding else None
+        stream = Residual(kernels, residual, self.spec.multipliers.residual)
         for layer, cache, batch in zip(self.layers, caches, batches, strict=True):
-            x = kernels.add_rms_norm(residual, update, scale, layer.mixer_norm)
-            queries = layer.mixer.store(kernels, x, cache, batch)
+            before, after = layer.mixer_norms
+            queries = layer.mixer.store(kernels, stream.read(before), cache, batch)
             if logit_rows and layer is self.layers[-1]:
-                queries, residual = (
-                    t.index_select(0, logit_rows.rows) for t in (queries, residual)
-                )
-                batch = logit_rows.batch
-            update = layer.mixer.mix(kernels, queries, cache, batch)
-            x = kernels.add_rms_norm(residual, update, scale, layer.feed_forward_norm)
-            update = layer.feed_forward(kernels, x)
-            collectives.all_reduce(update)
+                rows, batch = logit_rows.rows, logit_rows.batch
+                queries, stream.total = (t.index_select(0, rows) for t in (queries, stream.total))
+                embedded = None if embedded is None else embedded.index_select(0, rows)
+            stream.add(layer.mixer.mix(kernels, queries, cache, batch), after)
+            if layer.feed_forward:
+                before, after = layer.feed_forward_norms
+                stream.add(layer.feed_forward(kernels, stream.read(before), collectives), after)
+            if own := layer.embedding:
+                assert embedded is not None
+                update = own(kernels, stream.read(None), batch.token_ids, embedded, collectives)
+                stream.add(update, own.output_norm)
+            if layer.gain != 1:
+                stream.read(None, layer.gain)
         if self.head:
-            return kernels.add_rms_norm(residual, update, scale, self.head.norm)
-        # Only the sum is wanted, but from this kernel, so that it is rounded as in one stage.
-        kernels.add_rms_norm(residual, update, scale, self.layers[-1].feed_forward_norm)
-        return residual
+            return stream.read(self.head.norm)
+        # Only the sum is wanted, but from the kernel that would add it if there were one stage.
+        stream.read(self.layers[-1].mixer_norms.before)
+        return stream.total
 
     def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], in float32."""
         assert self.head
         ours = kernels.logits(hidden, self.head.weight)
+        if self.spec.logit_cap:
+            kernels.soft_cap(ours, self.spec.logit_cap)
         return self.mesh.collectives.all_gather(ours, self.head.widths)
+
+    def _embed(self, kernels: Kernels, token_ids: Tensor) -> Tensor:
+        assert self.embedding
+        scale = self.spec.multipliers.embedding
+        return self.embedding(kernels, token_ids, scale, self.mesh.collectives)

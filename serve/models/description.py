@@ -1,5 +1,6 @@
 """All that is known of a model before its weights are read."""
 
+import logging
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
@@ -7,9 +8,10 @@ from serve.checkpoints.hub import fetch_description, fetch_weights
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.errors import StartupError
-from serve.models.families import read_spec
-from serve.models.layers.mixture import MixtureSpec
+from serve.models.families import FAMILIES, read_spec
 from serve.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ def describe_model(config: Config) -> ModelDescription:
             f"max_model_len is {max_length:,}, but the model's context holds "
             f"{spec.context.length:,} tokens."
         )
+    if FAMILIES[spec.family].multimodal:
+        logger.info("%s is multimodal. Only its text model is loaded and served.", config.model)
     files = [] if config.load_format == "dummy" else fetch_weights(config, folder)
     weights = WeightFiles.open(files, hold=_on_one_machine(config))
     return ModelDescription(str(folder), spec, weights, max_length)
@@ -64,7 +68,7 @@ def _read(config: Config) -> tuple[Path, ModelSpec]:
 def _check_layout(spec: ModelSpec, config: Config) -> None:
     parts = [part for layer in spec.layers for part in layer.parts]
     expert_parallel = config.enable_expert_parallel
-    if expert_parallel and not any(isinstance(part, MixtureSpec) for part in parts):
+    if expert_parallel and not any(part.has_experts for part in parts):
         raise StartupError(f"enable_expert_parallel needs experts, and {config.model} has none.")
     for option, (most, unit) in {
         "tensor_parallel_size": min(part.rank_limit(expert_parallel) for part in parts),

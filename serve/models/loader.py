@@ -12,10 +12,12 @@ from serve.checkpoints.dummy import DummyWeights
 from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
-from serve.kernels.protocol import Experts, Linear, Norm, QKNorm, Weight
+from serve.kernels.activation import Activation
+from serve.kernels.protocol import ExpertBiases, Experts, Linear, Norm, QKNorm, Router, Weight
 from serve.kernels.quantization import quantize
 from serve.models.description import ModelDescription
 from serve.models.families import FAMILIES
+from serve.models.layers.mixture import Layout, MixtureSpec, RouterSpec
 from serve.models.mesh import Mesh
 from serve.models.rope import Rope
 from serve.models.sharding import Projection, Share, split_features
@@ -29,9 +31,17 @@ class Packer(Protocol):
 
     device: torch.device
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear: ...
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None
+    ) -> Linear: ...
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts: ...
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> Experts: ...
 
 
 class Loader:
@@ -51,6 +61,7 @@ class Loader:
     ) -> None:
         """A `dtype` of "auto" is that of the checkpoint."""
         self.mesh, self.source = mesh, source or _open(model)
+        self.source.leave(*FAMILIES[model.spec.family].skipped)
         self.hidden = Share.whole(model.spec.hidden_size)
         self.expert_parallel = config.enable_expert_parallel
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
@@ -70,35 +81,64 @@ class Loader:
         return split_features(features, self.mesh.rank, self.mesh.size)
 
     def linear(
-        self, projection: Projection, *, bias: bool = False, gated: bool = False, min_bits: int = 0
+        self,
+        projection: Projection,
+        *,
+        bias: bool = False,
+        activation: Activation | None = None,
+        min_bits: int = 0,
     ) -> Linear:
         """Quantization leaves each weight at least `min_bits`. With 16, weights stay floats."""
         offsets = self._stacked(projection, "bias") if bias else None
         if projection.columns.start:  # the ranks' products are summed, so only the first adds it
             offsets = None
         weight = self._stacked(projection, "weight", projection.columns.size)
-        return self._packer.pack_linear(self._convert(weight, projection, min_bits), offsets, gated)
+        return self._packer.pack_linear(
+            self._convert(weight, projection, min_bits), offsets, activation
+        )
 
     def experts(
-        self, gate_up: Projection, down: Projection, held: Sequence[int], count: int
+        self, spec: MixtureSpec, gate_up: Projection, down: Projection, held: Sequence[int]
     ) -> tuple[Experts, Tensor]:
-        """Those `held` of `count` experts, and each one's index among them or else -1."""
+        """The experts that are `held`, and each expert's index among them or else -1."""
         self.source.unmap()
+        count, biases = spec.experts, None
+        if spec.bias:
+            biases = ExpertBiases(*(self._expert_biases(spec, p, held) for p in (gate_up, down)))
         experts = self._packer.pack_experts(
-            (self._expert(gate_up, index, count) for index in held),
-            (self._expert(down, index, count) for index in held),
+            (self._expert(spec, gate_up, index) for index in held),
+            (self._expert(spec, down, index) for index in held),
+            spec.activation,
+            biases,
         )
         self.source.leave(*(f"{down.prefix}.{i}." for i in range(count) if i not in held))
         placement = torch.full([count], -1, dtype=torch.int32)
         placement[list(held)] = torch.arange(len(held), dtype=torch.int32)
         return experts, placement.to(self._packer.device)
 
-    def norm(self, prefix: str, spec: NormSpec, scale: float = 1.0) -> Norm:
-        return Norm(self._vector(f"{prefix}.weight", self.hidden.size) * scale, spec.epsilon)
+    def router(self, prefix: str, spec: RouterSpec, experts: int) -> Router:
+        correction = gains = None
+        if spec.corrected:
+            correction = self.vector(f"{prefix}.e_score_correction_bias", experts)
+        if spec.expert_scales:
+            gains = self.vector(f"{prefix}.per_expert_scale", experts) * spec.scale
+        elif spec.scale != 1:
+            gains = torch.full([experts], spec.scale, device=self._packer.device)
+        groups = spec.groups, spec.top_groups
+        return Router(spec.top_k, spec.renormalize, spec.sigmoid, correction, *groups, gains)
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """In float32, on the device."""
+        return self.source.read(name, *shape).to(self._packer.device, torch.float32, copy=True)
+
+    def norm(self, prefix: str, spec: NormSpec, scale: float = 1.0, size: int = 0) -> Norm:
+        """Of a whole hidden state, unless it has another `size`."""
+        weight = self.vector(f"{prefix}.weight", size or self.hidden.size) + spec.offset
+        return Norm(weight * scale, spec.epsilon)
 
     def qk_norm(self, prefix: str, query_size: int, key_size: int, epsilon: float) -> QKNorm:
-        query = self._vector(f"{prefix}.q_norm.weight", query_size)
-        return QKNorm(query, self._vector(f"{prefix}.k_norm.weight", key_size), epsilon)
+        query = self.vector(f"{prefix}.q_norm.weight", query_size)
+        return QKNorm(query, self.vector(f"{prefix}.k_norm.weight", key_size), epsilon)
 
     def rope_table(self, rope: Rope) -> Tensor:
         """Layers that rotate alike share one table."""
@@ -107,19 +147,32 @@ class Loader:
             self._rope_tables[rope] = torch.from_numpy(table).to(self._packer.device)
         return self._rope_tables[rope]
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self.source.read(name, size).to(self._packer.device, torch.float32, copy=True)
-
-    def _expert(self, projection: Projection, index: int, count: int) -> Weight:
-        """From tensors of its own, or from one that holds all `count` experts."""
+    def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
+        """From tensors of its own, or from one that holds all the experts."""
         if (name := f"{projection.prefix}.{projection.fused}") in self.source:
-            sizes = [share.size for share in projection.rows.values()]
-            parts = self.source.read(name, count, sum(sizes), projection.columns.size)[index]
-            weight = _join_rows(parts.split(sizes), projection)
+            rows = sum(share.size for share in projection.rows.values())
+            count, columns, layout = spec.experts, projection.columns.size, spec.layout
+            if layout == "either" and self.source.shape(name) == (count, rows, columns):
+                layout = "plain"
+            if layout == "plain":
+                whole = self.source.read(name, count, rows, columns)[index]
+            else:
+                whole = self.source.read(name, count, columns, rows)[index].T
+            weight = _join_rows(_split_rows(whole, projection, layout), projection)
         else:
             own = Projection(f"{projection.prefix}.{index}", projection.rows, projection.columns)
             weight = self._stacked(own, "weight", projection.columns.size)
         return self._convert(weight, projection)
+
+    def _expert_biases(
+        self, spec: MixtureSpec, projection: Projection, held: Sequence[int]
+    ) -> Tensor:
+        rows = sum(share.size for share in projection.rows.values())
+        whole = self.source.read(f"{projection.prefix}.{projection.fused}_bias", spec.experts, rows)
+        ours = _join_rows(_split_rows(whole[list(held)].T, projection, spec.layout), projection)
+        biases = ours.T.to(self.dtype).contiguous()
+        # The ranks' products are summed, so only the first adds them.
+        return torch.zeros_like(biases) if projection.columns.start else biases
 
     def _stacked(self, projection: Projection, suffix: str, *inputs: int) -> Tensor:
         prefix, source = projection.prefix, self.source
@@ -139,10 +192,18 @@ class _Discard:
 
     device = torch.device("cpu")
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None
+    ) -> Linear:
         return Linear(None)
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight]) -> Experts:
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> Experts:
         for _ in chain(gate_ups, downs):  # they are read as they are taken
             pass
         return Experts(None)
@@ -155,6 +216,13 @@ def _open(model: ModelDescription, finite_as: torch.dtype | None = None) -> Tens
     if finite_as:
         return FiniteCheckpoint(weights, renames, finite_as)
     return Checkpoint(weights, renames)
+
+
+def _split_rows(fused: Tensor, projection: Projection, layout: Layout) -> Sequence[Tensor]:
+    count = len(projection.rows)
+    if layout == "interleaved":
+        return [fused[first::count] for first in range(count)]
+    return fused.split([share.size for share in projection.rows.values()])
 
 
 def _join_rows(tensors: Iterable[Tensor], projection: Projection) -> Tensor:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
+from serve.kernels.activation import Activation
 from serve.models.rope import Context
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class PartSpec(ABC):
     """Describes a part of a layer. Each kind is a frozen dataclass in `layers/`."""
 
     kind: str  # a field, by which another process knows the class
+    has_experts: ClassVar[bool] = False
 
     @abstractmethod
     def num_weights(self, hidden_size: int) -> int:
@@ -75,6 +77,8 @@ class MixerSpec(PartSpec):
 class FeedForwardSpec(PartSpec):
     """Describes the part of a layer that takes each token by itself."""
 
+    normalizes_input: ClassVar[bool] = False  # if so, it is given the residual as it is
+
     @abstractmethod
     def load(self, loader: Loader, layer: str) -> FeedForward:
         """This rank's share, from the tensors whose names start with `layer`."""
@@ -85,19 +89,33 @@ class NormSpec:
     """An RMS norm with a learned weight."""
 
     epsilon: float
+    offset: float = 0.0  # added to the stored weight
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    """One layer: each of its two parts reads the normalised residual, and adds to it."""
+    """One layer: each of its parts in turn reads the residual, and adds to it."""
 
     mixer: MixerSpec
-    feed_forward: FeedForwardSpec
-    norms: NormSpec  # one before each part
+    feed_forward: FeedForwardSpec | None
+    norms: NormSpec | None  # of what each part reads
+    post_norms: NormSpec | None = None  # of what each part adds
+    scaled: bool = False  # whether a learned number multiplies the residual at the end
+    numbered_apart: bool = False  # whether the checkpoint counts the feed-forward as a layer
 
     @property
     def parts(self) -> tuple[PartSpec, ...]:
-        return self.mixer, self.feed_forward
+        return (self.mixer, self.feed_forward) if self.feed_forward else (self.mixer,)
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerEmbeddingSpec:
+    """A narrow embedding for each layer, which enters the residual through a gate."""
+
+    vocab_size: int
+    size: int
+    activation: Activation  # of the gate
+    norm: NormSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +140,9 @@ class ModelSpec:
     multipliers: Multipliers
     context: Context
     dtype: str  # as the config states it
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    prediction_layers: int = 0  # which the checkpoint has after `layers`, and are not used
 
     @property
     def num_weights(self) -> int:
@@ -129,6 +150,8 @@ class ModelSpec:
         tables = 1 if self.tied_embeddings else 2
         parts = (part for layer in self.layers for part in layer.parts)
         in_layers = sum(part.num_weights(self.hidden_size) for part in parts)
+        if each := self.per_layer_embedding:
+            in_layers += len(self.layers) * each.size * (each.vocab_size + 3 * self.hidden_size)
         return tables * self.vocab_size * self.hidden_size + in_layers
 
     def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:

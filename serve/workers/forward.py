@@ -76,7 +76,7 @@ class Forward:
         else:
             run = self._pass(self._stage(token_slots, positions, counts))
         pipe = self._decoder.mesh.pipe
-        if not self._decoder.embedding:
+        if self._decoder.mesh.stage > 0:
             pipe.receive(self._residual[:tokens])
         hidden = run()
         if not self._decoder.head:

@@ -20,7 +20,18 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource, make_backend
 
-from serve.kernels.protocol import Batch, Biases, CacheShape, Draws, Norm, Penalties, QKNorm
+from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.protocol import (
+    Batch,
+    Biases,
+    CacheShape,
+    Draws,
+    ExpertBiases,
+    Norm,
+    Penalties,
+    QKNorm,
+    Router,
+)
 from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
 from tests.kernels import machine_code
@@ -62,19 +73,26 @@ def empty(*shape, dtype=torch.int32):
 class Model:
     """Calls every kernel in the Protocol, as one layer of each kind and a sampler would."""
 
-    def __init__(self, setup, capability):
-        self.setup = setup
+    def __init__(self, setup, capability, thorough):
+        self.setup, self.thorough = setup, thorough
         self.kernels = kernels = TritonKernels(
             torch.device("meta"), gpu_tiling(capability, 108), setup.batch_invariant
         )
         heads, kv_heads, size = setup.heads
         self.qkv_width = (heads + 2 * kv_heads) * size
         bias = empty(2 * INNER, dtype=setup.dtype)
-        self.gate_up = kernels.pack_linear(self.weight(2 * INNER, HIDDEN), bias, gated=True)
+        self.gate_up = kernels.pack_linear(self.weight(2 * INNER, HIDDEN), bias, SWIGLU)
         self.head = kernels.pack_linear(self.weight(VOCABULARY, HIDDEN), None)
-        self.experts = kernels.pack_experts(
-            [self.weight(2 * INNER, HIDDEN)] * EXPERTS, [self.weight(HIDDEN, INNER)] * EXPERTS
-        )
+        gate_up, down = self.weight(2 * INNER, HIDDEN), self.weight(HIDDEN, INNER)
+        self.activated = [
+            kernels.pack_linear(gate_up, None, activation)
+            for activation in (Activation("gelu_tanh"), Activation("relu2", gated=False))
+        ]
+        experts = [gate_up] * EXPERTS, [down] * EXPERTS
+        biases = ExpertBiases(*(empty(EXPERTS, n, dtype=setup.dtype) for n in (2 * INNER, HIDDEN)))
+        clamped = Activation("clamped_silu", alpha=1.702, limit=7.0)
+        self.experts = kernels.pack_experts(*experts)
+        self.biased_experts = kernels.pack_experts(*experts, clamped, biases)
         cache_dtype = setup.cache or kernels.cache_dtypes(setup.dtype)[0]
         self.cache = kernels.new_cache(CacheShape(2**18, 16, kv_heads, size, cache_dtype))
 
@@ -97,10 +115,12 @@ class Model:
         queries = kernels.rope_and_store(qkv, QKNorm(gains, gains, 1e-6), rope, self.cache, batch)
         kernels.attention(queries, self.cache, batch, 0.1, window, pinned)
         kernels.linear(x, self.gate_up)
-        routing = kernels.route(empty(tokens, EXPERTS, dtype=x.dtype), 4, True)
+        routing = kernels.route(empty(tokens, EXPERTS, dtype=x.dtype), Router(4, True))
         kernels.tally(routing, empty(EXPERTS))
         mixed = kernels.experts(x, self.experts, routing, empty(EXPERTS))
         kernels.add_gated(mixed, x, empty(tokens, 1, dtype=x.dtype))
+        if self.setup == Setup(torch.bfloat16) or self.thorough:
+            self.other_feed_forwards(x)
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
         table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)
         kernels.add_biases(logits, Biases(table.float(), table.byte(), ids, ids, ids))
@@ -108,6 +128,20 @@ class Model:
         kernels.penalize(logits, Penalties(history, table, ids, ids, marks, amounts))
         drawn = kernels.sample(logits, Draws(floats, ids, floats, floats, empty(tokens, 2)))
         kernels.logprobs(logits, drawn, top)
+
+    def other_feed_forwards(self, x):
+        """Those of Gemma 4, Nemotron, DeepSeek, gpt-oss and Llama 4."""
+        kernels, each = self.kernels, empty(EXPERTS, dtype=torch.float32)
+        for weight in self.activated:
+            kernels.linear(x, weight)
+        kernels.add(x, x)
+        kernels.multiply(x, x)
+        kernels.soft_cap(x.float(), 30.0)
+        logits = empty(len(x), EXPERTS, dtype=torch.float32)
+        kernels.route(logits, Router(1, False, sigmoid=True))
+        routing = kernels.route(logits, Router(4, True, True, each, 6, 2, each))
+        kernels.experts(x, self.biased_experts, routing, empty(EXPERTS))
+        kernels.experts(x, self.experts, routing, empty(EXPERTS), weigh_inputs=True)
 
     def warm_up(self):
         """The least that a server does: steps of one kind, at each power of two."""
@@ -175,7 +209,7 @@ def build(function, request, target, assemble):
 def variants(gpu, thorough):
     """Each variant with the first setup that needs it, and whether the warm-up reaches it."""
     for setup in setups(thorough):
-        model, known = Model(setup, gpu.target.arch), set(gpu.variants)
+        model, known = Model(setup, gpu.target.arch, thorough), set(gpu.variants)
         model.warm_up()
         warm = set(gpu.variants)
         model.serve()

@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from serve.kernels.activation import SWIGLU
 from serve.kernels.cpu import CpuKernels
-from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm
+from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Router
 from serve.kernels.quantization import GROUP_SIZE, Quantized, quantize
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -48,7 +49,7 @@ def test_linear_is_right_and_the_same_for_any_number_of_rows(
 ):
     w = weight(outputs * (1 + gated), inputs, dtype)
     x, bias = torch.randn(281, inputs), torch.randn(len(w))
-    packed = kernels.pack_linear(w, bias, gated)
+    packed = kernels.pack_linear(w, bias, SWIGLU if gated else None)
     expected = functional.linear(x.double(), w.double(), bias.double())
     if gated:
         expected = functional.silu(expected[:, :outputs]) * expected[:, outputs:]
@@ -91,7 +92,7 @@ def test_quantized_linear_is_right_and_the_same_for_any_number_of_rows(
     w = quantize(weight(outputs * (1 + gated), inputs), bits)
     x = torch.cat([rounds_exactly(20, inputs), torch.randn(20, inputs) / 2])
     bias = torch.randn(len(w.codes))
-    packed = kernels.pack_linear(w, bias, gated)
+    packed = kernels.pack_linear(w, bias, SWIGLU if gated else None)
     expected = functional.linear(x.double(), w.dequantize().double(), bias.double())
     if gated:
         expected = functional.silu(expected[:, :outputs]) * expected[:, outputs:]
@@ -292,7 +293,7 @@ def test_routing_takes_the_likeliest_experts_and_the_lower_index_among_equals(ke
     logits = torch.randn(9, 61)
     logits[0] = 0
     logits[0, 40] = 1
-    routing = kernels.route(logits, 3, renormalize)
+    routing = kernels.route(logits, Router(3, renormalize))
     weights, chosen = logits.softmax(dim=1).topk(3)
     assert routing.experts[0].tolist() == [40, 0, 1]
     assert routing.experts[1:].tolist() == chosen[1:].tolist()
@@ -308,7 +309,7 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
     logits[:, 4] = -99
     gate_ups[4] = downs[4] = torch.nan
     packed = kernels.pack_experts(gate_ups, downs)
-    routing = kernels.route(logits, 3, False)
+    routing = kernels.route(logits, Router(3, False))
 
     gate, up = torch.einsum("th,tkih->tki", x, gate_ups[routing.experts].float()).chunk(2, dim=-1)
     inner = functional.silu(gate) * up * routing.weights[..., None]
@@ -317,7 +318,10 @@ def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, dtype):
     close(whole, expected, product_tolerance(kernels, dtype))
     for rows in (1, 2, 13):
         part = kernels.experts(
-            x[5 : 5 + rows], packed, kernels.route(logits[5 : 5 + rows], 3, False), ints(range(6))
+            x[5 : 5 + rows],
+            packed,
+            kernels.route(logits[5 : 5 + rows], Router(3, False)),
+            ints(range(6)),
         )
         assert torch.equal(part, whole[5 : 5 + rows])
 
@@ -337,7 +341,9 @@ def test_quantized_experts_are_right_and_the_same_for_any_number_of_rows(kernels
     x, logits, placement = torch.randn(20, 72), torch.randn(20, 3), ints(range(3))
 
     def mix(rows, weights):
-        return kernels.experts(x[:rows], weights, kernels.route(logits[:rows], 2, True), placement)
+        return kernels.experts(
+            x[:rows], weights, kernels.route(logits[:rows], Router(2, True)), placement
+        )
 
     packed = kernels.pack_experts(gate_ups, downs)
     dense = kernels.pack_experts(*([w.dequantize() for w in ws] for ws in (gate_ups, downs)))
@@ -350,7 +356,7 @@ def test_a_captured_tally_counts_each_replay(kernels):
     logits, counts = torch.randn(9, 7), ints([0] * 7)
 
     def forward():
-        routing = kernels.route(logits, 2, False)
+        routing = kernels.route(logits, Router(2, False))
         kernels.tally(routing, counts)
         return routing.weights
 

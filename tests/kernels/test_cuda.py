@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from serve import LLM, SamplingParams
+from serve.kernels.activation import SWIGLU
+from serve.kernels.protocol import Router
 from serve.kernels.quantization import quantize
 from tests.checkpoints import answer, random_prompt, save_model
 from tests.kernels.devices import ON_GPU, triton_kernels
@@ -38,7 +40,7 @@ def start(folder, **options):
 
 def test_graphs_follow_their_inputs_in_any_order_and_after_others_are_dropped():
     kernels = triton_kernels(batch_invariant=False)
-    packed = kernels.pack_linear(torch.randn(128, 64).half() / 8, None, gated=True)
+    packed = kernels.pack_linear(torch.randn(128, 64).half() / 8, None, SWIGLU)
     inputs = [torch.randn(rows, 64, device="cuda").half() for rows in (8, 1)]
     passes = [lambda x=x: kernels.linear(kernels.linear(x, packed), packed) for x in inputs]
     for _ in range(2):
@@ -61,11 +63,13 @@ def test_a_quantized_product_repeats_its_bits_a_thousand_times(bits, batch_invar
     if kind == "experts":
         packed = kernels.pack_experts([first] * 2, [second] * 2)
     else:
-        packed = kernels.pack_linear(first if kind == "gated" else second, None, kind == "gated")
+        packed = kernels.pack_linear(
+            first if kind == "gated" else second, None, SWIGLU if kind == "gated" else None
+        )
     placement = torch.arange(2, dtype=torch.int32, device="cuda")
     for rows in 1, 16, 33, 100, 700:
         x = torch.randn(rows, 4096, device="cuda").bfloat16()
-        routing = kernels.route(torch.randn(rows, 2, device="cuda"), 1, True)
+        routing = kernels.route(torch.randn(rows, 2, device="cuda"), Router(1, True))
 
         def product(x=x, routing=routing):
             if kind == "experts":

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from serve import LLM, SamplingParams
+from serve.kernels.activation import SWIGLU
 from serve.kernels.cpu import CpuKernels, instruction_sets
 from serve.kernels.protocol import Batch, CacheShape
 from tests.checkpoints import answer, random_prompt, save_model
@@ -51,7 +52,7 @@ def test_gated_with_a_bias_is_right_and_the_same_for_any_number_of_rows(
     weight = (torch.randn(2 * outputs, inputs) * inputs**-0.5).to(dtype)
     x, bias = torch.randn(281, inputs), torch.randn(len(weight))
     gate, up = functional.linear(x.double(), weight.double(), bias.double()).chunk(2, dim=1)
-    packed = kernels.pack_linear(weight, bias, gated=True)
+    packed = kernels.pack_linear(weight, bias, SWIGLU)
     whole = kernels.linear(x, packed)
     torch.testing.assert_close(whole.double(), functional.silu(gate) * up, atol=1e-3, rtol=1e-3)
     for rows in [*range(1, 15), 25, 50]:

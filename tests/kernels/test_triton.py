@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve.kernels.protocol import Batch, Draws, Norm
+from serve.kernels.activation import SWIGLU
+from serve.kernels.protocol import Batch, Draws, Norm, Router
 from serve.kernels.quantization import quantize
 from serve.kernels.reference import ReferenceKernels
 from tests.kernels.devices import DEVICE, HALF_TYPES, ON_GPU, FromHost, triton_kernels
@@ -48,10 +49,10 @@ def test_products_in_16_bits_match_the_reference(half, bits, rows):
     ]
 
     def run(kernels, x):
-        plain, routing = kernels.pack_linear(w, None), kernels.route(logits, 2, True)
+        plain, routing = kernels.pack_linear(w, None), kernels.route(logits, Router(2, True))
         return (
             kernels.embed(ints([0, 139]), plain, 0, 3.0),
-            kernels.linear(x, kernels.pack_linear(w, bias, gated=True)),
+            kernels.linear(x, kernels.pack_linear(w, bias, SWIGLU)),
             kernels.experts(x, kernels.pack_experts(*experts), routing, ints([0, 1, 2])),
             kernels.logits(x, plain),
         )
@@ -142,7 +143,7 @@ def test_a_product_is_the_same_whether_one_program_or_several_sum_its_splits(hal
     inputs = 600 if bits and not ON_GPU else 4200  # enough for two splits
     x, w = torch.randn(2, inputs).to(half), stored(2 * 24, inputs, half, bits)
     kernels, results = triton_kernels(batch_invariant=True), []
-    packed = FromHost(kernels, half).pack_linear(w, None, gated=True)
+    packed = FromHost(kernels, half).pack_linear(w, None, SWIGLU)
     for rows in (2, 2, 700 * kernels._tiling.processors if ON_GPU else 100):
         many = x.repeat(rows // 2, 1).to(DEVICE)
         results.append(kernels.linear(many, packed)[:2].cpu())
@@ -193,5 +194,5 @@ def test_logprobs_order_ties_and_masked_tokens_as_the_reference_does():
 
 def test_a_row_of_nan_names_only_tokens_and_experts_that_exist():
     kernels, spoilt = back_end(), torch.full([1, 5], torch.nan)
-    assert kernels.route(spoilt, 3, True).experts.tolist() == [[0, 1, 2]]
+    assert kernels.route(spoilt, Router(3, True)).experts.tolist() == [[0, 1, 2]]
     assert kernels.logprobs(spoilt, ints([4]), 3).token_ids.tolist() == [[4, 0, 1, 2]]

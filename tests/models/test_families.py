@@ -16,71 +16,25 @@ from tests.checkpoints import (
     answer,
     assert_matches_oracle,
     load_oracle,
+    oracle_logprobs,
     random_prompt,
     save_model,
 )
+from tests.kernels.devices import DEVICE, hasten_interpreter
+from tests.models.cases import CASES, heads, longrope
+from tests.models.test_sharding import expected_scores, on_every_rank, score
 
 GREEDY = SamplingParams(
     temperature=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3
 )
-GRANITE = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.1,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 2.5,
-}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
-QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 29}
-
-
-def heads(query, kv, size, own_size=False):
-    shape = {"num_attention_heads": query, "num_key_value_heads": kv}
-    return shape | ({"head_dim": size} if own_size else {"hidden_size": query * size})
-
-
-def longrope(pairs):
-    return {
-        "rope_type": "longrope",
-        "rope_theta": 10000.0,
-        "short_factor": [1 + 0.05 * i for i in range(pairs)],
-        "long_factor": [1 + 0.7 * i for i in range(pairs)],
-    }
-
-
-FAMILIES = {
-    "llama 2": ("llama", heads(2, 2, 128)),
-    "llama, tied, with biases": (
-        "llama",
-        heads(6, 2, 80, True)
-        | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    ),
-    "mistral": ("mistral", heads(4, 1, 96, True) | {"sliding_window": 19}),
-    "qwen2": ("qwen2", heads(7, 1, 16) | QWEN_WINDOW),
-    "qwen3": ("qwen3", heads(5, 1, 128, True) | QWEN_WINDOW),
-    "granite": ("granite", heads(2, 1, 80) | GRANITE | {"tie_word_embeddings": True}),
-    "phi3": ("phi3", heads(2, 1, 96) | {"sliding_window": 19}),
-    "phi3, partly rotated": (
-        "phi3",
-        heads(2, 2, 128)
-        | {"original_max_position_embeddings": 32}
-        | {"rope_parameters": longrope(48) | {"partial_rotary_factor": 0.75}},
-    ),
-    "mixtral": ("mixtral", heads(6, 1, 80, True) | {"num_local_experts": 5, "sliding_window": 19}),
-    "qwen2_moe": (
-        "qwen2_moe",
-        QWEN_EXPERTS
-        | QWEN_WINDOW
-        | {"shared_expert_intermediate_size": 53, "mlp_only_layers": [0]},
-    ),
-    "qwen3_moe": (
-        "qwen3_moe",
-        heads(4, 2, 96, True)
-        | QWEN_EXPERTS
-        | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4},
-    ),
-    "olmoe": ("olmoe", {"num_experts": 9, "num_experts_per_tok": 4}),
-    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
-}
+SAMPLED = SamplingParams(seed=7, max_tokens=12, ignore_eos=True, logprobs=3)
+every_case = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if case.novel else pytest.mark.large)
+        for name, case in CASES.items()
+    ],
+)
 
 ORIGINAL = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 ROPES = {
@@ -107,10 +61,76 @@ def check(folder, back_ends=("reference", "cpu"), lengths=(90, 9)):
                 assert_matches_oracle(load_oracle(folder), result)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", CASES)
 def test_family_matches_transformers(tmp_path, name):
-    family, config = FAMILIES[name]
-    check(save_model(tmp_path, family, **config))
+    check(CASES[name].save(tmp_path), lengths=(CASES[name].prompt_length, 9))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", CASES)
+def test_family_matches_transformers_on_triton(tmp_path, name):
+    hasten_interpreter()
+    case, options = CASES[name], {"kv_cache_memory_bytes": 2**23, "max_num_seqs": 2}
+    options |= {"kv_cache_dtype": "float32", "max_num_batched_tokens": case.prompt_length * 2 // 3}
+    with LLM(case.save(tmp_path), device=DEVICE, kernels="triton", **options) as llm:
+        prompt, params = random_prompt(case.prompt_length), replace(GREEDY, max_tokens=3)
+        [result] = llm.generate(prompt, params, use_tqdm=False)
+    assert_matches_oracle(load_oracle(tmp_path), result)
+
+
+@every_case
+def test_default_arithmetic_is_as_close_to_float32_as_transformers_in_bfloat16(tmp_path, name):
+    folder = CASES[name].save(tmp_path, torch.bfloat16)
+    prompt = random_prompt(max(CASES[name].prompt_length, 200))
+    tokens, params = prompt["prompt_token_ids"], SamplingParams(max_tokens=0, prompt_logprobs=0)
+    entries = LLM(folder).generate(prompt, params, use_tqdm=False)[0].prompt_logprobs[1:]
+    ours = torch.tensor(
+        [entry[id_].logprob for id_, entry in zip(tokens[1:], entries, strict=True)]
+    )
+    truth, theirs = (
+        oracle_logprobs(load_oracle(folder, dtype), tokens)[range(len(ours)), tokens[1:]]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (ours - truth).abs().mean() < (theirs - truth).abs().mean()
+
+
+@every_case
+def test_same_answer_in_a_crowd_in_chunks_from_the_prefix_cache_and_as_a_prompt(tmp_path, name):
+    folder, prompt = CASES[name].save(tmp_path, torch.bfloat16), random_prompt(150)
+    [alone] = LLM(folder, enforce_eager=True).generate(prompt, SAMPLED, use_tqdm=False)
+    llm = LLM(folder, max_num_batched_tokens=37)
+    crowd = [random_prompt(3 + 9 * seed, seed) for seed in range(1, 6)]
+    assert answer(llm.generate([*crowd, prompt], SAMPLED, use_tqdm=False)[-1]) == answer(alone)
+
+    [again] = llm.generate(prompt, SAMPLED, use_tqdm=False)
+    assert (answer(again), again.num_cached_tokens > 0) == (answer(alone), True)
+
+    [(tokens, logprobs, _)] = answer(alone)
+    whole = {"prompt_token_ids": alone.prompt_token_ids + tokens}
+    [scored] = llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=3), use_tqdm=False)
+    assert scored.prompt_logprobs[-len(tokens) :] == logprobs
+
+
+@every_case
+def test_two_ranks_match_transformers_with_experts_cut_or_whole(tmp_path, name):
+    expected = expected_scores(CASES[name].save(tmp_path))
+    parts = [part for layer in families.read_spec(tmp_path).layers for part in layer.parts]
+    for whole in {False, any(part.has_experts for part in parts)}:
+        ranks = on_every_rank(
+            tmp_path, 2, lambda engine, _: score(engine), enable_expert_parallel=whole
+        )
+        assert ranks == [expected] * 2
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.novel])
+def test_two_stages_give_the_bits_of_one(tmp_path, name):
+    folder = CASES[name].save(tmp_path, torch.bfloat16)
+    prompts, answers = [random_prompt(length, length) for length in (150, 9)], []
+    for stages in (1, 2):
+        with LLM(folder, pipeline_parallel_size=stages, max_num_batched_tokens=100) as llm:
+            answers.append(list(map(answer, llm.generate(prompts, SAMPLED, use_tqdm=False))))
+    assert answers[0] == answers[1]
 
 
 def test_heads_their_size_and_rope_may_differ_by_layer(tmp_path, monkeypatch):
@@ -137,10 +157,12 @@ def test_heads_their_size_and_rope_may_differ_by_layer(tmp_path, monkeypatch):
         assert_matches_oracle(oracle, llm.generate(random_prompt(50), GREEDY, use_tqdm=False)[0])
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe"])
+@pytest.mark.parametrize(
+    "name",
+    ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "qwen3_vl_moe", "minimax_m2"],
+)
 def test_experts_load_in_the_layout_that_transformers_holds_in_memory(tmp_path, name):
-    family, config = FAMILIES[name]
-    save_model(tmp_path, family, save={"save_original_format": False}, **config)
+    CASES[name].save(tmp_path, save_original_format=False)
     assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
     check(tmp_path, ["cpu"])
 

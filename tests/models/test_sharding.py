@@ -54,9 +54,9 @@ class Collectives:
 class CountingKernels(CpuKernels):
     packed = 0
 
-    def pack_linear(self, weight, bias, gated=False):
+    def pack_linear(self, weight, bias, activation=None):
         self.packed += weight.numel()
-        return super().pack_linear(weight, bias, gated)
+        return super().pack_linear(weight, bias, activation)
 
 
 def on_every_rank(folder, size, work, **options):

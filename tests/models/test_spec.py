@@ -1,28 +1,27 @@
 """A spec is plain data: it is sent between processes, and set layer by layer."""
 
+import re
 import socket
 from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 
 from serve.cluster.channel import Channel
 from serve.models.families import FAMILIES, read_spec
 from serve.models.spec import CacheNeed, ModelSpec
-from tests.checkpoints import SHAPE
-from tests.models.test_families import FAMILIES as CASES
+from tests.checkpoints import model_class, tiny_config
+from tests.models.cases import CASES
 
 
 def config_and_spec(folder, case):
-    family, fields = CASES[case]
-    config = transformers.AutoConfig.for_model(family, **SHAPE | fields)
+    config = tiny_config(CASES[case].family, **CASES[case].config)
     config.save_pretrained(folder)
     return config, read_spec(folder)
 
 
 def test_every_family_is_compared_with_transformers():
-    assert {family for family, _ in CASES.values()} == set(FAMILIES)
+    assert {case.family for case in CASES.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -39,9 +38,11 @@ def test_a_spec_crosses_a_channel_unchanged(tmp_path, case):
 def test_weights_are_counted_as_transformers_holds_them(tmp_path, case):
     config, spec = config_and_spec(tmp_path, case)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    routers = "gate.weight", "router.weight", "router.layer.weight"
-    matrices = [p for n, p in model.named_parameters() if p.ndim > 1 and not n.endswith(routers)]
+        model = model_class(config).from_config(config)
+    uncounted = re.compile(
+        r"(\.gate|expert_gate|router(\.layer|\.proj)?)\.weight|bias|conv1d|visual|vision|audio|projector"
+    )
+    matrices = [p for n, p in model.named_parameters() if p.ndim > 1 and not uncounted.search(n)]
     assert spec.num_weights == sum(matrix.numel() for matrix in matrices)
 
 

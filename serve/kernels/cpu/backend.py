@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
 from serve.kernels.activation import SWIGLU, Activation
-from serve.kernels.protocol import ExpertBiases, Router
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.protocol import (
@@ -23,9 +22,11 @@ from serve.kernels.protocol import (
     CacheShape,
     Collectives,
     Draws,
+    ExpertBiases,
     Norm,
     Penalties,
     QKNorm,
+    Router,
     Routing,
     TopLogprobs,
     Weight,
@@ -57,7 +58,9 @@ class CpuKernels:
         self._runtime = self._extension.Runtime(threads)
         self._empty = BufferPool().empty
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> Matrix:
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
+    ) -> Matrix:
         if isinstance(weight, Quantized):
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")
@@ -74,7 +77,13 @@ class CpuKernels:
             raw, _format(formats, given), _format(formats, packed), scales, offsets, ending
         )
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertMatrices:
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation = SWIGLU,
+        biases: ExpertBiases | None = None,
+    ) -> ExpertMatrices:
         firsts, seconds = biases or (repeat(None), repeat(None))
         return self._extension.Experts(
             [self.pack_linear(w, b, activation) for w, b in zip(gate_ups, firsts, strict=False)],
@@ -185,7 +194,12 @@ class CpuKernels:
         return Routing(from_numpy(chosen), from_numpy(weights))
 
     def experts(
-        self, x: Tensor, weights: ExpertMatrices, routing: Routing, placement: Tensor, weigh_inputs: bool = False
+        self,
+        x: Tensor,
+        weights: ExpertMatrices,
+        routing: Routing,
+        placement: Tensor,
+        weigh_inputs: bool = False,
     ) -> Tensor:
         out = self._empty(*x.shape)
         self._runtime.mix_experts(

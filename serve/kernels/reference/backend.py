@@ -13,8 +13,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
-from serve.kernels.protocol import ExpertBiases, Router
-from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Routing, Weight
+from serve.kernels.protocol import (
+    Batch,
+    CacheShape,
+    ExpertBiases,
+    Norm,
+    QKNorm,
+    Router,
+    Routing,
+    Weight,
+)
 from serve.kernels.quantization import Quantized
 from serve.kernels.reference import sampling
 
@@ -67,15 +75,24 @@ class ReferenceKernels:
     sample = staticmethod(sampling.sample)
     logprobs = staticmethod(sampling.logprobs)
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> _Linear:
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
+    ) -> _Linear:
         dense = weight.dequantize() if isinstance(weight, Quantized) else weight.clone()
         return _Linear(dense, None if bias is None else bias.double(), activation)
 
     def pack_experts(
-        self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation = SWIGLU,
+        biases: ExpertBiases | None = None,
     ) -> list[tuple[_Linear, _Linear]]:
         return [
-            (self.pack_linear(gate_up, biases.gate_up[index] if biases else None, activation), self.pack_linear(down, biases.down[index] if biases else None))
+            (
+                self.pack_linear(gate_up, biases.gate_up[index] if biases else None, activation),
+                self.pack_linear(down, biases.down[index] if biases else None),
+            )
             for index, (gate_up, down) in enumerate(zip(gate_ups, downs, strict=True))
         ]
 
@@ -189,7 +206,12 @@ class ReferenceKernels:
         return Routing(chosen.int().contiguous(), weights.float())
 
     def experts(
-        self, x: Tensor, weights: list[tuple[_Linear, _Linear]], routing: Routing, placement: Tensor, weigh_inputs: bool = False
+        self,
+        x: Tensor,
+        weights: list[tuple[_Linear, _Linear]],
+        routing: Routing,
+        placement: Tensor,
+        weigh_inputs: bool = False,
     ) -> Tensor:
         results = x.new_zeros(*routing.experts.shape, x.shape[1])  # [tokens, top_k, hidden]
         local, shares = placement[routing.experts], routing.weights[..., None]

@@ -10,14 +10,15 @@ from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import (
-    ExpertBiases, Router,
     Batch,
     Biases,
     CacheShape,
     Draws,
+    ExpertBiases,
     Norm,
     Penalties,
     QKNorm,
+    Router,
     Routing,
     TopLogprobs,
     Weight,
@@ -51,13 +52,21 @@ class TritonKernels:
         self._arrivals = torch.zeros(MAX_SPLIT_TILES, dtype=torch.int32, device=device)
         self._graphs = Graphs(device) if on_gpu else None
 
-    def pack_linear(self, weight: Weight, bias: Tensor | None, activation: Activation | None = None) -> _Linear:
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
+    ) -> _Linear:
         dtype = self.activation_dtype(weight.dtype)
         plain = isinstance(weight, Tensor) and weight.dtype == dtype
         packed = pack([weight], None if bias is None else bias.to(dtype), activation, self.device)
         return _Linear(packed, dtype, plain and not self._tiling.batch_invariant)
 
-    def pack_experts(self, gate_ups: Iterable[Weight], downs: Iterable[Weight], activation: Activation = SWIGLU, biases: ExpertBiases | None = None) -> ExpertWeights:
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation = SWIGLU,
+        biases: ExpertBiases | None = None,
+    ) -> ExpertWeights:
         first, second = (each.flatten() for each in biases) if biases else (None, None)
         return ExpertWeights(
             pack(gate_ups, first, activation, self.device), pack(downs, second, None, self.device)
@@ -131,7 +140,12 @@ class TritonKernels:
         return route(logits, router, self._tiling)
 
     def experts(
-        self, x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor, weigh_inputs: bool = False
+        self,
+        x: Tensor,
+        weights: ExpertWeights,
+        routing: Routing,
+        placement: Tensor,
+        weigh_inputs: bool = False,
     ) -> Tensor:
         return mix(x, weights, routing, placement, weigh_inputs, self._tiling)
 

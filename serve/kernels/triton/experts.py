@@ -98,7 +98,12 @@ def _in_best_groups(
 
 
 def mix(
-    x: Tensor, weights: ExpertWeights, routing: Routing, placement: Tensor, weigh_inputs: bool, tiling: Tiling
+    x: Tensor,
+    weights: ExpertWeights,
+    routing: Routing,
+    placement: Tensor,
+    weigh_inputs: bool,
+    tiling: Tiling,
 ) -> Tensor:
     (tokens, top_k), pairs = routing.experts.shape, routing.experts.numel()
     queues = Queues(

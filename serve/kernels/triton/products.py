@@ -257,5 +257,7 @@ def _store_product(out, rows, live, weight, expert, columns, sums):
         if weight.gated:
             up += tl.load(weight.bias + at + weight.outputs, inside, 0).to(tl.float32)
     if weight.function != "":
-        total = activated(total, up if weight.gated else 1.0, weight.function, weight.alpha, weight.limit)
+        total = activated(
+            total, up if weight.gated else 1.0, weight.function, weight.alpha, weight.limit
+        )
     tl.store(out + rows[None, :] * weight.outputs + columns[:, None], total, live[None, :] & inside)

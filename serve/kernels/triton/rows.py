@@ -106,7 +106,9 @@ def add(total: Tensor, x: Tensor, scale: float, gain: float, tiling: Tiling) -> 
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add(total, x, scale, gain, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _add(
+    total, x, scale, gain, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
     cells = rows * WIDTH + columns
     change = scale * tl.load(x + cells, live, 0).to(tl.float32)
@@ -160,7 +162,7 @@ def activated(x, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.cons
     elif FUNCTION == "clamped_silu":
         x = tl.where(x > LIMIT, LIMIT, x)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
-        y = x / (1 + tl.exp(-ALPHA * x))
+        y = x / (1 + tl.exp(-x * ALPHA))
     else:
         y = x / (1 + tl.exp(-x))
     return y * up

@@ -39,7 +39,10 @@ class PackedWeight(NamedTuple):
 
 
 def pack(
-    weights: Iterable[Weight], bias: Tensor | None, activation: Activation | None, device: torch.device
+    weights: Iterable[Weight],
+    bias: Tensor | None,
+    activation: Activation | None,
+    device: torch.device,
 ) -> PackedWeight:
     """Each weight goes to the device before the next is read, so the host never holds them all."""
     elements, scales = [], []

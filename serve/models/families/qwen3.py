@@ -24,7 +24,7 @@ def read_qwen3_attention(config: ModelConfig, index: int) -> AttentionSpec:
     return read_attention(
         config,
         index,
-        window=config.sliding_window,
+        window=getattr(config, "sliding_window", None),
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         qk_norm=QKNormSpec(float(config.rms_norm_eps)),

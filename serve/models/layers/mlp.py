@@ -1,56 +1,68 @@
-"""The dense feed-forward: down(silu(gate(x)) * up(x))."""
+"""The dense feed-forward: down(f(gate(x)) * up(x)), or down(f(up(x))) without a gate."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from serve.kernels.activation import SWIGLU, Activation
 from serve.models.sharding import Projection, Share
 from serve.models.spec import FeedForwardSpec, RankLimit
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from serve.kernels.protocol import Linear, ProductKernels
+    from serve.kernels.protocol import Collectives, Kernels, Linear
     from serve.models.loader import Loader
 
 
 @dataclass(frozen=True)
 class MLPSpec(FeedForwardSpec):
-    """A gated MLP. Ranks divide its inner columns."""
+    """An MLP. Ranks divide its inner columns."""
 
     inner_size: int
     bias: bool = False
+    activation: Activation = SWIGLU
     kind: str = "mlp"
 
     def num_weights(self, hidden_size: int) -> int:
-        return 3 * self.inner_size * hidden_size
+        return (2 + self.activation.gated) * self.inner_size * hidden_size
 
     def rank_limit(self, expert_parallel: bool) -> RankLimit:
         return RankLimit(self.inner_size, "feed-forward columns")
 
     def load(self, loader: Loader, layer: str, name: str = "mlp") -> MLP:
         inner = loader.share(self.inner_size)
-        gate_up, down = mlp_projections(f"{layer}.{name}", loader.hidden, inner)
+        gate_up, down = mlp_projections(f"{layer}.{name}", loader.hidden, inner, self.activation)
         return MLP(
-            loader.linear(gate_up, bias=self.bias, gated=True), loader.linear(down, bias=self.bias)
+            loader.linear(gate_up, bias=self.bias, activation=self.activation),
+            loader.linear(down, bias=self.bias),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class MLP:
-    """A rank's columns of a gated MLP."""
+    """A rank's columns of an MLP."""
 
     gate_up: Linear
     down: Linear
 
-    def __call__(self, kernels: ProductKernels[Linear], x: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, collectives: Collectives) -> Tensor:
+        out = self.term(kernels, x)
+        collectives.all_reduce(out)
+        return out
+
+    def term(self, kernels: Kernels, x: Tensor) -> Tensor:
+        """This rank's, of the sum over them all."""
         return kernels.linear(kernels.linear(x, self.gate_up), self.down)
 
 
-def mlp_projections(prefix: str, hidden: Share, inner: Share) -> tuple[Projection, Projection]:
+def mlp_projections(
+    prefix: str, hidden: Share, inner: Share, activation: Activation
+) -> tuple[Projection, Projection]:
     """The way in to the `inner` columns, and the way out."""
+    gated = Projection(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, "gate_up_proj")
     return (
-        Projection(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, "gate_up_proj"),
+        gated if activation.gated else Projection(prefix, {"up_proj": inner}, hidden, "up_proj"),
         Projection(prefix, {"down_proj": hidden}, inner, "down_proj"),
     )

@@ -10,8 +10,10 @@ from serve.models.sharding import Projection, split_features
 from serve.models.spec import ModelSpec
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from serve.checkpoints.source import TensorSource
-    from serve.kernels.protocol import Linear, Norm
+    from serve.kernels.protocol import Collectives, Kernels, Linear, Norm
     from serve.models.loader import Loader
 
 _EMBEDDING, _FINAL_NORM, _HEAD = "model.embed_tokens", "model.norm", "lm_head"
@@ -20,8 +22,17 @@ _HEAD_BITS = 8  # at least, since its rounding reaches the logits undiluted
 
 @dataclass(frozen=True, slots=True)
 class Embedding:
+    """A rank's rows of a table with one for each token."""
+
     table: Linear
     first_id: int  # of this rank's part of the vocabulary
+
+    def __call__(
+        self, kernels: Kernels, token_ids: Tensor, scale: float, collectives: Collectives
+    ) -> Tensor:
+        rows = kernels.embed(token_ids, self.table, self.first_id, scale)
+        collectives.all_reduce(rows)
+        return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +43,7 @@ class Head:
 
 
 def load_vocabulary(spec: ModelSpec, loader: Loader) -> tuple[Embedding | None, Head | None]:
-    """Only the first stage has an embedding, and only the last a head."""
+    """Only the last stage has a head. The first has the embedding, as does any that reads it."""
     mesh, source = loader.mesh, loader.source
     shares = [split_features(spec.vocab_size, rank, mesh.size) for rank in range(mesh.size)]
     ours, tied = shares[mesh.rank], _head_is_embedding(spec, source)
@@ -42,7 +53,7 @@ def load_vocabulary(spec: ModelSpec, loader: Loader) -> tuple[Embedding | None, 
         return loader.linear(Projection("", {name: ours}, loader.hidden), min_bits=min_bits)
 
     embedding = head = None
-    if mesh.stage == 0:
+    if mesh.stage == 0 or spec.per_layer_embedding:
         embedding = Embedding(table(_EMBEDDING, _HEAD_BITS if tied else 0), ours.start)
     if mesh.stage == mesh.stages - 1:
         if tied and embedding:

@@ -1,0 +1,126 @@
+"""A tiny config of every family, with its options on. test_families.py runs every row."""
+
+from typing import NamedTuple
+
+import torch
+
+from tests.checkpoints import save_model
+
+
+class Case(NamedTuple):
+    """`config` is what differs from `SHAPE`, or holds that in `text_config` if it is multimodal."""
+
+    family: str
+    config: dict
+    novel: bool = False  # if it has a kind of layer of its own, the default suite tests more of it
+    prompt_length: int = 90  # well beyond every window
+
+    def save(self, folder, dtype=torch.float32, **save):
+        return save_model(folder, self.family, dtype, save, **self.config)
+
+
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.5,
+}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 29}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 29,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "first_k_dense_replace": 1,
+}
+QWEN_VL = {
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]},
+}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "patch_size": 2,
+    "out_hidden_size": 72,
+    "num_position_embeddings": 4,
+    "deepstack_visual_indexes": [0],
+}
+
+
+def heads(query, kv, size, own_size=False):
+    shape = {"num_attention_heads": query, "num_key_value_heads": kv}
+    return shape | ({"head_dim": size} if own_size else {"hidden_size": query * size})
+
+
+def longrope(pairs):
+    return {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1 + 0.05 * i for i in range(pairs)],
+        "long_factor": [1 + 0.7 * i for i in range(pairs)],
+    }
+
+
+CASES = {
+    "llama 2": Case("llama", heads(2, 2, 128)),
+    "llama, tied, with biases": Case(
+        "llama",
+        heads(6, 2, 80, True)
+        | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "mistral": Case("mistral", heads(4, 1, 96, True) | {"sliding_window": 19}),
+    "qwen2": Case("qwen2", heads(7, 1, 16) | QWEN_WINDOW),
+    "qwen3": Case("qwen3", heads(5, 1, 128, True) | QWEN_WINDOW),
+    "granite": Case("granite", heads(2, 1, 80) | GRANITE | {"tie_word_embeddings": True}),
+    "phi3": Case("phi3", heads(2, 1, 96) | {"sliding_window": 19}),
+    "phi3, partly rotated": Case(
+        "phi3",
+        heads(2, 2, 128)
+        | {"original_max_position_embeddings": 32}
+        | {"rope_parameters": longrope(48) | {"partial_rotary_factor": 0.75}},
+    ),
+    "mixtral": Case(
+        "mixtral", heads(6, 1, 80, True) | {"num_local_experts": 5, "sliding_window": 19}
+    ),
+    "qwen2_moe": Case(
+        "qwen2_moe",
+        QWEN_EXPERTS
+        | QWEN_WINDOW
+        | {"shared_expert_intermediate_size": 53, "mlp_only_layers": [0]},
+    ),
+    "qwen3_moe": Case(
+        "qwen3_moe",
+        heads(4, 2, 96, True)
+        | QWEN_EXPERTS
+        | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4},
+    ),
+    "olmoe": Case("olmoe", {"num_experts": 9, "num_experts_per_tok": 4}),
+    "granitemoe": Case("granitemoe", GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}),
+    "qwen3_vl": Case(
+        "qwen3_vl",
+        {"text_config": QWEN_VL, "vision_config": QWEN_VISION, "tie_word_embeddings": True},
+    ),
+    "qwen3_vl_moe": Case(
+        "qwen3_vl_moe", {"text_config": QWEN_VL | QWEN_EXPERTS, "vision_config": QWEN_VISION}
+    ),
+    "glm4_moe": Case(
+        "glm4_moe",
+        GROUPED_EXPERTS | {"head_dim": 20, "attention_bias": True, "use_qk_norm": True},
+        novel=True,
+    ),
+    "glm4_moe, ungrouped": Case(
+        "glm4_moe",
+        GROUPED_EXPERTS
+        | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "first_k_dense_replace": 0},
+    ),
+    "minimax_m2": Case(
+        "minimax_m2",
+        {"num_local_experts": 7, "num_experts_per_tok": 3, "head_dim": 24, "rotary_dim": 8},
+    ),
+}
