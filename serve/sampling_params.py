@@ -12,6 +12,8 @@ from serve.errors import RequestError
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 1024
+_LONGEST_BAD_WORD = 256
 _INT32_MAX = 2**31 - 1
 
 # name: (type, least, greatest)
@@ -30,9 +32,11 @@ _RANGES: Mapping[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
     "truncate_prompt_tokens": (int, -1, _INT32_MAX),
+    "thinking_token_budget": (int, 0, _INT32_MAX),
 }
 _OPTIONAL = frozenset(
-    {"seed", "max_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
+    {"seed", "max_tokens", "logprobs", "prompt_logprobs"}
+    | {"truncate_prompt_tokens", "thinking_token_budget"}
 )
 
 
@@ -81,6 +85,9 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         # Values are copied into plain types, so that nothing changes once it has been checked.
@@ -93,8 +100,11 @@ class SamplingParams:
             plain[name] = bool(getattr(self, name))
         if self.stop is not None:
             plain["stop"] = _stop_strings(self.stop)
-        if self.stop_token_ids is not None:
-            plain["stop_token_ids"] = token_ids("stop_token_ids", self.stop_token_ids)
+        for name in ("stop_token_ids", "allowed_token_ids"):
+            if getattr(self, name) is not None:
+                plain[name] = token_ids(name, getattr(self, name))
+        if self.bad_words is not None:
+            plain["bad_words"] = _bad_words(self.bad_words)
         if self.logit_bias is not None:
             plain["logit_bias"] = _logit_bias(self.logit_bias)
         for name, value in plain.items():
@@ -103,6 +113,8 @@ class SamplingParams:
         for name in ("top_p", "truncate_prompt_tokens"):
             if getattr(self, name) == 0:
                 raise RequestError(f"{name} cannot be 0.", name)
+        if self.allowed_token_ids == []:
+            raise RequestError("allowed_token_ids cannot be empty.", "allowed_token_ids")
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise RequestError(
                 "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
@@ -148,6 +160,19 @@ def _stop_strings(stop: object) -> list[str]:
     if len(strings) > MAX_STOP_STRINGS or not all(isinstance(s, str) and s for s in strings):
         raise RequestError(f"stop must be up to {MAX_STOP_STRINGS} strings, none empty.", "stop")
     return [unicode_text("stop", str(string)) for string in strings]
+
+
+def _bad_words(given: object) -> list[str]:
+    words = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if len(words) > MAX_BAD_WORDS or not all(
+        isinstance(word, str) and 0 < len(word) <= _LONGEST_BAD_WORD for word in words
+    ):
+        raise RequestError(
+            f"bad_words must be a list of up to {MAX_BAD_WORDS:,} strings, each of 1 to "
+            f"{_LONGEST_BAD_WORD} characters.",
+            "bad_words",
+        )
+    return [unicode_text("bad_words", str(word)) for word in words]
 
 
 def _structure(name: str, value: Any) -> Any:

@@ -73,7 +73,7 @@ class Leader:
                 self._control(message)
 
     def _add(self, request: Request) -> None:
-        if request.grammar:
+        if request.constrained:
             self._compiling.add(request.id)
             self._compilers.submit(self._compile, request)
         else:

@@ -16,6 +16,7 @@ _BLANKS: dict[str, Any] = {
     "params": SamplingParams(),
     "stop_token_ids": frozenset(),
     "grammar": None,
+    "token_rules": None,
 }
 
 

@@ -42,7 +42,7 @@ class InlineEngine:
     def add(self, requests: list[Request]) -> None:
         for request in requests:
             self.engine.add(
-                request, self._grammars.constraint(request) if request.grammar else None
+                request, self._grammars.constraint(request) if request.constrained else None
             )
 
     def abort(self, ids: list[int]) -> None:

@@ -11,6 +11,25 @@ from serve.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """How many tokens an opening thought may have, and the tags around it."""
+
+    tokens: int
+    begin: str
+    end: str
+    closing: list[int]  # `end`, as tokens
+
+
+@dataclass(frozen=True, slots=True)
+class TokenRules:
+    """What constrains a request's tokens, besides a grammar."""
+
+    allowed: list[int]  # all, if it is empty
+    bad_words: list[list[int]]
+    thinking: ThinkingBudget | None
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate, already checked. A prompt with n samples is n of these."""
 
@@ -27,6 +46,11 @@ class Request:
     grammar: str | None = None  # what its `Constraint` is compiled from
     output: list[int] = field(default_factory=list)  # from an engine that has since died
     caller: int = 0  # the same for all the prompts and samples of one call; callers take turns
+    token_rules: TokenRules | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.grammar or self.token_rules)
 
     @property
     def max_length(self) -> int:

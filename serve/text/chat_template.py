@@ -9,6 +9,7 @@ from typing import Any
 from serve.errors import RequestError, StartupError
 from serve.text.conversation import Conversation, Function
 from serve.text.dialects import call_dialect, thought_dialect
+from serve.text.dialects.base import ThoughtDialect
 from serve.text.tokenizer import Message, Tokenizer
 
 Tools = Sequence[Mapping[str, Any]]
@@ -24,6 +25,14 @@ class ChatTemplate:
     def source(self, tools: Tools | None) -> str:
         """A model may have a second template for conversations with tools."""
         return self._replacement or self._tokenizer.chat_template(tools)
+
+    @property
+    def thoughts(self) -> ThoughtDialect:
+        """The format of thoughts, for a prompt that comes with no turn."""
+        try:
+            return thought_dialect(self.source(None))
+        except RequestError:  # there is no template
+            return thought_dialect("")
 
     def render_conversation(self, conversation: Conversation) -> tuple[str, str]:
         """The prompt, and the source of the template that made it."""

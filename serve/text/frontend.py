@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from serve.config import Config
-from serve.engine.requests import Capacity, Request
+from serve.engine.requests import Capacity, Request, ThinkingBudget, TokenRules
 from serve.errors import RequestError
 from serve.models.description import ModelDescription
 from serve.sampling_params import SamplingParams, number, token_ids
@@ -60,6 +60,7 @@ class _CheckedParams:
     stop_token_ids: frozenset[int]
     skipped: Set[int]  # tokens that are left out of the text
     grammar: Future[str] | None
+    token_rules: TokenRules | None
 
 
 _Checked = tuple[_CheckedPrompt, _CheckedParams]
@@ -156,7 +157,13 @@ class Frontend:
             name = call.request_id or str(requests[0].id)
             generations.append(
                 Generation(
-                    name, prompt.text, requests, self.tokenizer, shared.skipped, call.output_kind
+                    name,
+                    prompt.text,
+                    requests,
+                    self.tokenizer,
+                    shared.skipped,
+                    call.output_kind,
+                    call.turn,
                 )
             )
         return generations
@@ -183,6 +190,7 @@ class Frontend:
                 cache_salt=cache_salt,
                 priority=priority,
                 grammar=grammar,
+                token_rules=shared.token_rules,
                 caller=caller,
             )
             for index, id_ in enumerate(ids)
@@ -234,13 +242,40 @@ class Frontend:
         added = self.tokenizer.added_ids
         tags = {tag: added[tag] for tag in (turn.tags if turn else ()) if tag in added}
         stop_ids = frozenset(params.stop_token_ids or ())
+        stop_ids |= frozenset() if params.ignore_eos else self._eos_token_ids
+        rules = self._token_rules(params, turn, stop_ids)
         special = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         return _CheckedParams(
             params,
-            stop_token_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_token_ids,
+            stop_token_ids=stop_ids,
             skipped=special.difference(tags.values()) if tags else special,
             grammar=self._grammar(params, turn, tags),
+            token_rules=rules,
         )
+
+    def _token_rules(
+        self, params: SamplingParams, turn: Turn | None, stop_ids: Set[int]
+    ) -> TokenRules | None:
+        allowed = set(params.allowed_token_ids or ())
+        self.check_vocabulary("allowed_token_ids", allowed)
+        # A word has other tokens after a space.
+        spellings = (text for word in params.bad_words or () for text in (word, f" {word}"))
+        bad_words = [tokens for text in spellings if (tokens := self.tokenizer.encode(text, False))]
+        self.check_vocabulary("bad_words", itertools.chain(*bad_words))
+        banned = {tokens[0] for tokens in bad_words if len(tokens) == 1}
+        if allowed and not allowed.difference(banned, stop_ids if params.min_tokens else ()):
+            raise RequestError(
+                "bad_words or min_tokens rules out all of allowed_token_ids.", "allowed_token_ids"
+            )
+        thinking = None
+        if params.thinking_token_budget is not None and (not turn or turn.may_think):
+            thoughts = turn.thoughts if turn else self.chat_template.thoughts
+            closing = self.tokenizer.encode(thoughts.end, False)
+            thinking = ThinkingBudget(
+                params.thinking_token_budget, thoughts.begin, thoughts.end, closing
+            )
+        rules = TokenRules(sorted(allowed), bad_words, thinking)
+        return rules if allowed or bad_words or thinking else None
 
     def _tokens_kept(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:
@@ -257,11 +292,11 @@ class Frontend:
             return None
         if not self.tokenizer.present:
             raise RequestError("This model has no tokenizer, which a schema or grammar needs.")
-        for name in ("ignore_eos", "min_tokens"):
+        for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
             if getattr(params, name):
                 raise RequestError(
-                    f"{name} cannot be used with a schema or grammar, which decides where the "
-                    "output ends.",
+                    f"{name} cannot be used with a schema or grammar, which decides the tokens "
+                    "and where they end.",
                     name,
                 )
         if not (self._eos_token_ids or params.stop_token_ids):

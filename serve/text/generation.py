@@ -8,6 +8,7 @@ from serve.outputs import CompletionOutput, FinishReason, Logprob, Logprobs, Req
 from serve.text.detokenizer import Detokenizer
 from serve.text.stop_strings import StoppableText
 from serve.text.tokenizer import Tokenizer
+from serve.text.turn import Turn
 
 # Whether each output holds everything so far, or what is new, or whether only the last is wanted.
 OutputKind = Literal["cumulative", "delta", "final"]
@@ -18,7 +19,7 @@ _COPIES_PER_DECODE = 512  # list items or characters that can be copied in the t
 class Choice:
     """One of a prompt's n samples: its tokens, text and logprobs so far."""
 
-    def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
+    def __init__(self, request: Request, detokenizer: Detokenizer, turn: Turn | None) -> None:
         params = request.params
         self.request = request
         self.finish_reason: FinishReason | None = None
@@ -29,7 +30,8 @@ class Choice:
         self._weight_versions: list[tuple[str, int]] = []
         self._given_characters = self._given_tokens = 0
         self._detokenizer = detokenizer
-        self._text = StoppableText(params.stop or (), params.include_stop_str_in_output)
+        thought = turn.thought_tracker() if turn and params.stop else None
+        self._text = StoppableText(params.stop or (), params.include_stop_str_in_output, thought)
 
     def extend(self, update: Update) -> None:
         params, versions = self.request.params, self._weight_versions
@@ -88,6 +90,7 @@ class Generation:
         tokenizer: Tokenizer,
         skipped: Set[int],
         output_kind: OutputKind,
+        turn: Turn | None,
     ) -> None:
         self.request_id = request_id
         self.requests = requests
@@ -97,7 +100,7 @@ class Generation:
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._choices = {
-            request.id: Choice(request, Detokenizer(tokenizer, request.prompt, skipped))
+            request.id: Choice(request, Detokenizer(tokenizer, request.prompt, skipped), turn)
             for request in requests
         }
         self._prompt_logprobs: list[Logprobs | None] | None = None

@@ -1,4 +1,4 @@
-"""Turns a request's grammar into a constraint on its tokens."""
+"""Turns a request's grammar and token rules into a constraint on its tokens."""
 
 import json
 import threading
@@ -11,6 +11,7 @@ from serve.checkpoints.hub import read_json
 from serve.engine.requests import Constraint, Request
 from serve.models.description import ModelDescription
 from serve.text.defaults import read_eos_token_ids
+from serve.text.token_rules import ThoughtCloser, TokenFilter
 from serve.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,7 +27,18 @@ class Grammars:
         self._matcher = lru_cache(maxsize=32)(self._new_matcher)
 
     def constraint(self, request: Request) -> Constraint:
-        """For a request that has a grammar. It may be slow, so keep it off the step loop."""
+        """For a request that is constrained. It may be slow, so keep it off the step loop."""
+        if not (rules := request.token_rules):
+            return self._follow_grammar(request)
+        grammar = self._follow_grammar(request) if request.grammar else None
+        filtered = TokenFilter(rules, self._model.spec.vocab_size, grammar)
+        if not rules.thinking:
+            return filtered
+        with self._lock:
+            decode = self._tokenizer.decode_str
+        return ThoughtCloser(rules.thinking, request.prompt, decode, filtered, grammar)
+
+    def _follow_grammar(self, request: Request) -> Constraint:
         matcher = self._matcher(request.grammar).deep_copy()
         return _MatcherConstraint(matcher, self._tokenizer.eos_tokens, request.stop_token_ids)
 

@@ -10,6 +10,7 @@ from serve.text.dialects import call_dialect, thought_dialect
 from serve.text.dialects.base import CallDialect, ThoughtDialect
 from serve.text.dialects.scanner import Pausing, Scanner
 from serve.text.grammar_compiler import Grammar
+from serve.text.thought_tracker import ThoughtTracker
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,10 @@ class Turn:
     def tags(self) -> tuple[str, ...]:
         """What a parser must see, even where it is a special token."""
         return *self.thoughts.tags, *self.calls.tags(self.tools)
+
+    def thought_tracker(self) -> ThoughtTracker | None:
+        begin, end = self.thoughts.begin, self.thoughts.end
+        return ThoughtTracker(begin, end, self.in_thought) if self.may_think else None
 
     def grammar(self, answer: Grammar | None, tokens: Mapping[str, int]) -> Grammar | None:
         """For the whole turn, if anything constrains it. `tokens` has the tags that are tokens."""

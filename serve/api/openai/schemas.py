@@ -11,9 +11,7 @@ from serve.sampling_params import MAX_SAMPLES, SamplingParams, StructuredOutputs
 
 # Fields of OpenAI's and vLLM's that we cannot honour, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
     "function_call": ("none",),
@@ -79,6 +77,9 @@ class GenerationRequest(Schema, extra="allow"):
     seed: int | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[StrictInt] | None = None
+    allowed_token_ids: Items[StrictInt] | None = None
+    bad_words: Items[str] | None = None
+    thinking_token_budget: int | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None

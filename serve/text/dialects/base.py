@@ -28,6 +28,9 @@ class Dialect:
 class ThoughtDialect(Dialect, ABC):
     """The format of the thought with which a turn may open."""
 
+    begin: str
+    end: str
+
     @property
     @abstractmethod
     def tags(self) -> tuple[str, ...]:

@@ -1,0 +1,100 @@
+"""Allowed tokens, bad words, the budget for thinking and stops after a thought."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from serve import SamplingParams, StructuredOutputsParams
+from serve.config import Config
+from serve.errors import RequestError
+from serve.models.description import describe_model
+from serve.text.grammar import Grammars
+from serve.text.stop_strings import StoppableText
+from serve.text.thought_tracker import ThoughtTracker
+from serve.text.tokenizer import Tokenizer
+from tests.checkpoints import EOS, VOCAB_SIZE
+
+
+@pytest.fixture(scope="module")
+def ids(tiny):
+    tokenizer = Tokenizer(tiny)
+    return lambda text: tokenizer.encode(text, False)
+
+
+def generate(llm, prompt="Hello", **params):
+    params = SamplingParams(**{"seed": 0, "max_tokens": 40, "ignore_eos": True} | params)
+    return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0]
+
+
+def test_only_allowed_tokens_are_drawn_and_no_bad_word_is_completed(llm, ids):
+    letters = ids("1") + ids("2") + ids("3")
+    free = generate(llm, allowed_token_ids=letters).text
+    assert set(free) == set("123")
+    assert "23" in free
+    assert re.fullmatch(
+        "3*2*", generate(llm, allowed_token_ids=letters, bad_words=["1", "23"]).text
+    )
+
+
+def test_a_bad_word_is_banned_after_a_space_too(llm, ids):
+    [token] = ids(" fox")
+    assert generate(llm, logit_bias={token: 100}).token_ids[0] == token
+    assert token not in generate(llm, logit_bias={token: 100}, bad_words=["fox"]).token_ids
+
+
+def test_bad_words_narrow_a_grammar(llm):
+    wanted = {"structured_outputs": StructuredOutputsParams(regex="[12]{9}"), "ignore_eos": False}
+    assert generate(llm, bad_words=["1"], **wanted).text == "2" * 9
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"allowed_token_ids": []},
+        {"allowed_token_ids": [VOCAB_SIZE]},
+        {"allowed_token_ids": [EOS], "min_tokens": 1, "ignore_eos": False},
+        {"bad_words": "word"},
+        {"bad_words": [""]},
+        {"thinking_token_budget": -1},
+    ],
+)
+def test_rules_that_cannot_work_are_refused_by_name(llm, params):
+    with pytest.raises(RequestError, match=next(iter(params))):
+        generate(llm, **params)
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_thought_is_closed_at_its_budget_and_the_answer_follows(llm, ids, budget):
+    free, closing = generate(llm, "Hi<think>\n").token_ids, ids("</think>")
+    tokens = generate(llm, "Hi<think>\n", thinking_token_budget=budget).token_ids
+    assert tokens[: budget + len(closing)] == free[:budget] + closing
+    assert generate(llm, "Hi", thinking_token_budget=budget) == generate(llm, "Hi")
+    assert len(set(tokens[budget + len(closing) :]) - set(closing)) > 10
+
+
+def test_a_budget_gives_the_same_masks_when_it_resumes_from_any_output(llm, tiny, ids):
+    [request] = llm._frontend.prepare("Hi", SamplingParams(thinking_token_budget=2)).requests
+    grammars = Grammars(describe_model(Config(str(tiny))))
+    opening, closing = ids("\n<think>") + ids("1") * 2, ids("</think>")
+    output, steady = opening + closing + ids("<think>123"), grammars.constraint(request)
+    masks = [steady.allowed(output[:n]) for n in range(len(output))]
+    assert masks == [grammars.constraint(request).allowed(output[:n]) for n in range(len(output))]
+    forced = [n for n, mask in enumerate(masks) if int.from_bytes(mask, "little") == 1 << output[n]]
+    assert forced == list(range(len(opening), len(opening + closing)))
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<th", "ink>", "</th", "\n", "Q", ":"])))
+def test_stop_strings_apply_to_the_answer_and_not_to_the_thought(pieces):
+    whole, stops = "".join(pieces) + ".", ["Q:", "\n", "th"]
+    thought = re.match(r"(?s)\s*<think>(.*?</think>\s*|.*)|", whole)
+    found = re.compile("|".join(stops)).search(whole, thought.end())
+    text, shown = StoppableText(stops, False, ThoughtTracker("<think>", "</think>", False)), ""
+    for piece in [*pieces, "."]:
+        if text.append(piece, True):
+            break
+        shown = text.settled()
+    assert text.text == (whole[: found.start()] if found else whole)
+    assert text.text.startswith(shown)
