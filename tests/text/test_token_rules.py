@@ -38,10 +38,12 @@ def test_only_allowed_tokens_are_drawn_and_no_bad_word_is_completed(llm, ids):
     )
 
 
-def test_a_bad_word_is_banned_after_a_space_too(llm, ids):
-    [token] = ids(" fox")
+def test_a_bad_word_is_banned_after_a_space_too(llm, tiny):
+    decode = Tokenizer(tiny).decode
+    token = next(t for t in range(VOCAB_SIZE) if re.fullmatch(" [a-z]+", decode([t])))
+    word = decode([token]).strip()
     assert generate(llm, logit_bias={token: 100}).token_ids[0] == token
-    assert token not in generate(llm, logit_bias={token: 100}, bad_words=["fox"]).token_ids
+    assert token not in generate(llm, logit_bias={token: 100}, bad_words=[word]).token_ids
 
 
 def test_bad_words_narrow_a_grammar(llm):
