@@ -60,11 +60,17 @@ class InlineEngine:
         self.engine.drain()  # nobody is waiting for what those steps made
         try:
             self._open_core().control(command)
+        except StartupError:
+            raise
         except BaseException as error:
-            if not isinstance(error, StartupError) and not isinstance(command, CheckUpdate):
+            if not isinstance(command, CheckUpdate):
                 self._core = None  # it is neither as it was nor as it should be
                 self._ending = f"The engine has stopped: {describe_error(error)}"
-            raise
+            if not isinstance(error, Exception):
+                raise
+            if self._core:
+                raise StartupError(describe_error(error)) from error
+            raise EngineError(self._ending) from error
 
     def close(self) -> None:
         if not self.failure:
