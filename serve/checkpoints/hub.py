@@ -14,12 +14,16 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer*",
+    "tekken.json",
+    "tiktoken.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "*.jinja",
+    "chat_template.json",
     "*.index.json",
 )
 

@@ -1,8 +1,10 @@
 """Reads tensors from safetensors or PyTorch files."""
 
 import errno
+import logging
 import os
 import pickle
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -15,6 +17,9 @@ from serve.checkpoints.source import FLOAT_TYPES
 from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.errors import StartupError, explained
 
+logger = logging.getLogger(__name__)
+
+_LAYER_WEIGHT = re.compile(r"model\.layers\..*\.(weight|bias)")
 # Faults of the machine, and not of the file. PyTorch passes them on only as text.
 _SYSTEM_FAULTS = [os.strerror(n) for n in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)]
 
@@ -78,11 +83,17 @@ class Checkpoint:
             self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def check_all_read(self) -> None:
-        # Older checkpoints store RoPE's frequencies, which follow from the config.
-        if left := sorted(name for name in self._unread if not name.endswith(".inv_freq")):
+        """What trainers leave behind is skipped, unless it shows that the config is wrong."""
+        left = sorted(name for name in self._unread if ".rotary_emb." not in name)
+        if wrong := left if self._patches else list(filter(_LAYER_WEIGHT.fullmatch, left)):
             raise StartupError(
-                f"The checkpoint has {len(left):,} tensor(s) that config.json gives no use for, "
-                f"such as {self._places[left[0]][1]}."
+                f"The checkpoint has {len(wrong):,} tensor(s) that config.json gives no use for, "
+                f"such as {self._places[wrong[0]][1]}."
+            )
+        if left:
+            example = self._places[left[0]][1]
+            logger.warning(
+                "Skipped %d tensor(s) outside the model, such as %r.", len(left), example
             )
 
     def _tensor(self, name: str) -> Tensor:

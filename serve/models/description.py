@@ -60,6 +60,8 @@ def _on_one_machine(config: Config) -> bool:
 def _read(config: Config) -> tuple[Path, ModelSpec]:
     folder = fetch_description(config).absolute()
     spec = read_spec(folder)
+    if (folder / "adapter_config.json").is_file():
+        logger.warning("The adapter in %s is not applied. Merge it into the weights.", config.model)
     if config.attention_window:
         spec = spec.windowed(config.attention_window, config.attention_sinks or 0)
     return folder, spec

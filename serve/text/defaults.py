@@ -15,10 +15,11 @@ _FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 def read_eos_token_ids(folder: Path, vocab_size: int) -> set[int]:
     for path in (folder / "generation_config.json", folder / "config.json"):
-        stated = read_json(path).get("eos_token_id") if path.is_file() else None
-        if stated is not None:
-            listed = stated if isinstance(stated, list) else [stated]
-            return {token for token in listed if token in range(vocab_size)}
+        whole = read_json(path) if path.is_file() else {}
+        for part in (whole, whole.get("text_config") or {}):
+            if (stated := part.get("eos_token_id")) is not None:
+                listed = stated if isinstance(stated, list) else [stated]
+                return {int(token) for token in listed if token in range(vocab_size)}
     return set()
 
 
@@ -32,6 +33,10 @@ def read_sampling_defaults(folder: Path) -> SamplingParams:
             path.name,
             ", ".join(f"{name}={value}" for name, value in defaults.items()),
         )
+    if isinstance(top_k := defaults.get("top_k"), float) and top_k.is_integer():
+        defaults["top_k"] = int(top_k)
+    if defaults.get("top_p") == 0:  # with which transformers keeps the likeliest token alone
+        defaults["top_p"] = 1e-9
     try:
         return replace(SamplingParams(), **defaults)
     except RequestError as error:

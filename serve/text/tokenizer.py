@@ -8,14 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from serve.checkpoints.hub import read_json
-from serve.errors import RequestError, StartupError
-from serve.models.config_reader import transformers_config
+from serve.errors import RequestError
 from serve.sampling_params import unicode_text
+from serve.text.tokenizer_files import load_tokenizer
 
 Message = Mapping[str, Any]
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PIECE = 16_384  # characters of a long text that are tokenized at a time, to count its tokens
 _LAST_WORD_START = re.compile(r".*\S(?=[ ]\w)", re.DOTALL)
 
@@ -24,8 +22,8 @@ class Tokenizer:
     """A model's tokenizer. A folder that has none serves token ids alone, and its text is empty."""
 
     def __init__(self, folder: Path) -> None:
-        self.present = any((folder / name).is_file() for name in _VOCABULARY_FILES)
-        self._tokenizer = _load(folder) if self.present else None
+        self._tokenizer: Any = load_tokenizer(folder)
+        self.present = self._tokenizer is not None
         self.eos_token_id: int | None = None
         self.special_ids: frozenset[int] = frozenset()
         self.added_ids: Mapping[str, int] = {}  # tokens outside the ordinary vocabulary, by text
@@ -134,22 +132,3 @@ class Tokenizer:
         if self._tokenizer is None:
             raise RequestError("This model has no tokenizer. Give the prompt as token ids.")
         return self._tokenizer
-
-
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer, LlamaTokenizer
-
-    try:
-        if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
-            # Left to choose, transformers may drop BOS and collapse runs of spaces.
-            settings = folder / "tokenizer_config.json"
-            add_bos = not settings.is_file() or read_json(settings).get("add_bos_token", True)
-            return LlamaTokenizer.from_pretrained(folder, add_bos_token=add_bos)
-        config = transformers_config(read_json(folder / "config.json"))
-        # Mistral's own format, chosen if its package is installed, has no chat template.
-        return AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
-    except Exception as error:  # the tokenizers library raises plain Exception
-        reason = " ".join(str(error).split())
-        raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None

@@ -20,7 +20,7 @@ def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
     family = _find_family(stated)
-    _refuse_quantized(stated)
+    _refuse_quantized(folder, stated)
     try:
         return family.read(transformers_config(stated))
     except StartupError:
@@ -30,21 +30,24 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 def _find_family(stated: Mapping[str, Any]) -> Family:
+    """By `model_type`. Trainers rename the architecture, which need only say that it generates."""
     family = FAMILIES.get(str(stated.get("model_type")))
     named = (stated.get("architectures") or [None])[0]
-    if family is None or named not in (None, family.architecture):
-        supported = ", ".join(known.architecture for known in FAMILIES.values())
-        raise StartupError(
-            f"The architecture {named or 'of this model'} (model_type "
-            f"{stated.get('model_type')!r}) is not supported. These are: {supported}."
-        )
-    return family
+    if family and (not named or any(n in str(named) for n in ("ForCausalLM", family.architecture))):
+        return family
+    raise StartupError(
+        f"The architecture {named or 'of this model'} (model_type {stated.get('model_type')!r}) "
+        f"is not supported. docs/models.md lists the types that are: {', '.join(FAMILIES)}."
+    )
 
 
-def _refuse_quantized(stated: Mapping[str, Any]) -> None:
-    if scheme := stated.get("quantization_config") or stated.get("quantization"):
-        method = scheme.get("quant_method", "an unnamed method") if type(scheme) is dict else scheme
-        raise StartupError(
-            f"This checkpoint is quantized with {method}, which is not supported. "
-            "Use the model's bfloat16, float16 or float32 checkpoint."
-        )
+def _refuse_quantized(folder: Path, stated: Mapping[str, Any]) -> None:
+    apart = folder / "hf_quant_config.json"
+    for part in (stated, stated.get("text_config"), apart.is_file() and read_json(apart)):
+        if part and (scheme := part.get("quantization_config") or part.get("quantization")):
+            if isinstance(scheme, dict):
+                scheme = scheme.get("quant_method") or scheme.get("quant_algo")
+            raise StartupError(
+                f"This checkpoint is quantized with {scheme or 'an unnamed method'}, which is not "
+                "supported. Use the model's bfloat16, float16 or float32 checkpoint."
+            )

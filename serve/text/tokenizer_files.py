@@ -1,0 +1,123 @@
+"""Loads a tokenizer from whichever files a folder has."""
+
+import base64
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from serve.checkpoints.hub import read_json
+from serve.errors import StartupError
+from serve.models.config_reader import transformers_config
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+Settings = Mapping[str, Any]  # of tokenizer_config.json
+
+_PROBE = "Hello there,  the\n42 foxes"
+
+# A tiktoken file does not say how text is split into words. Kimi's models are those that have one.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def load_tokenizer(folder: Path) -> "TokenizersBackend | None":
+    """None if the folder has no vocabulary."""
+    load = next((load for name, load in _FORMATS.items() if (folder / name).is_file()), None)
+    if load is None:
+        return None
+    path = folder / "tokenizer_config.json"
+    try:
+        tokenizer = load(folder, read_json(path) if path.is_file() else {})
+        tokenizer.chat_template = tokenizer.chat_template or _other_template(folder)
+        return tokenizer
+    except Exception as error:  # the tokenizers library raises plain Exception
+        reason = " ".join(str(error).split())
+        raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
+
+
+def _other_template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8")
+    path = folder / "chat_template.json"  # a multimodal model's, which only its processor reads
+    return read_json(path).get("chat_template") if path.is_file() else None
+
+
+def _by_class(folder: Path, settings: Settings, **defaults: object) -> "TokenizersBackend":
+    """In the class that transformers chooses."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(
+        folder,
+        config=transformers_config(read_json(folder / "config.json")),
+        trust_remote_code=False,
+        mistral_format=False,  # chosen if Mistral's package is installed, and has no chat template
+        **{name: value for name, value in defaults.items() if name not in settings},
+    )
+
+
+def _tokenizers(folder: Path, settings: Settings) -> "TokenizersBackend":
+    from transformers import TokenizersBackend
+
+    # Many byte-level tokenizers bear Llama's label, and Llama's class would drop their spaces.
+    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        decoder = read_json(folder / "tokenizer.json").get("decoder") or {}
+        if any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder])):
+            return TokenizersBackend.from_pretrained(folder)
+    return _by_class(folder, settings)
+
+
+def _sentencepiece(folder: Path, settings: Settings) -> "TokenizersBackend":
+    """Older transformers converts Llama's kind rightly only in Llama's class."""
+    from sentencepiece import SentencePieceProcessor
+    from transformers import LlamaTokenizer
+
+    right = SentencePieceProcessor(str(folder / "tokenizer.model")).encode(_PROBE)
+    chosen = _by_class(folder, settings, add_bos_token=True)
+    if chosen.encode(_PROBE, add_special_tokens=False) != right:
+        add_bos = settings.get("add_bos_token", True)
+        llama = LlamaTokenizer.from_pretrained(folder, add_bos_token=add_bos)
+        if llama.encode(_PROBE, add_special_tokens=False) == right:
+            return llama
+    return chosen
+
+
+def _tekken(folder: Path, settings: Settings) -> "TokenizersBackend":
+    from transformers import TokenizersBackend
+
+    defaults = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    return TokenizersBackend.from_pretrained(
+        folder, **{name: value for name, value in defaults.items() if name not in settings}
+    )
+
+
+def _tiktoken(folder: Path, settings: Settings) -> "TokenizersBackend":
+    from transformers import TokenizersBackend
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    lines = map(bytes.split, (folder / "tiktoken.model").read_bytes().splitlines())
+    ranks = {base64.b64decode(token): int(rank) for token, rank in filter(None, lines)}
+    added = {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
+    converter = TikTokenConverter(pattern=_KIMI_WORDS)
+    converter.load_tiktoken_bpe = lambda _: ranks  # type: ignore[method-assign,assignment]
+    backend = converter.converted()
+    for id_ in range(len(ranks), max(added, default=0) + 1):
+        token = added.get(id_, {"content": f"<|reserved_token_{id_}|>", "special": True})
+        (backend.add_special_tokens if token["special"] else backend.add_tokens)([token["content"]])
+    names = {name: settings.get(name) for name in ("bos_token", "eos_token", "chat_template")}
+    return TokenizersBackend(tokenizer_object=backend, **names)
+
+
+# In order of preference.
+_FORMATS: Mapping[str, Callable[[Path, Settings], "TokenizersBackend"]] = {
+    "tokenizer.json": _tokenizers,
+    "tokenizer.model": _sentencepiece,
+    "vocab.json": _by_class,
+    "tekken.json": _tekken,
+    "tiktoken.model": _tiktoken,
+}
