@@ -16,6 +16,7 @@ from torch import Tensor, from_numpy
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
+from serve.kernels.outliers import has_outliers
 from serve.kernels.protocol import (
     Batch,
     Biases,
@@ -65,10 +66,12 @@ class CpuKernels:
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")
             raw, scales = _bytes(weight.codes), _bytes(weight.scales)
-            given = f"int{weight.bits}"
+            given = packed = f"int{weight.bits}"
         else:
-            raw, scales, given = _bytes(weight), None, _name(weight.dtype)
-        packed = _FIXED_POINT.get(given, given) if self._fixed_point else given
+            raw, scales = _bytes(weight), None
+            given = packed = _name(weight.dtype)
+            if self._fixed_point and given in _FIXED_POINT and not has_outliers(weight):
+                packed = _FIXED_POINT[given]
         formats = self._extension.WeightFormat
         offsets = None if bias is None else bias.float().numpy()
         name, *settings = astuple(activation) if activation else ("identity", False, 0.0, 0.0)
