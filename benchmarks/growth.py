@@ -13,6 +13,7 @@ from serve import LLM, SamplingParams
 from serve.config import Config
 from serve.models.description import describe_model
 from serve.models.spec import ModelSpec
+from serve.workers.cache_groups import kv_needs
 
 
 class Work(NamedTuple):
@@ -49,7 +50,7 @@ def required(spec: ModelSpec, work: Work) -> dict[str, float]:
     body = spec.num_weights - head * (1 if spec.tied_embeddings else 2)
     attention = sum(mixer.heads * mixer.head_size for mixer in mixers) * tokens * (tokens + 1)
     flops = 2 * (body * tokens + head * work.output + attention)
-    kv_bytes = tokens * sum(2 * need.kv_heads * need.head_size for need in spec.cache_needs()) * 2
+    kv_bytes = tokens * sum(2 * n.kv_heads * n.head_size for n in kv_needs(spec).values()) * 2
     return {
         "GFLOP required": work.requests * flops / 1e9,
         "MiB of KV written": work.requests * kv_bytes / 2**20,

@@ -97,8 +97,7 @@ def test_a_folder_of_the_first_release_gives_clean_misses_and_goes_on_serving(ti
     # Only the identity differs: the keys and the format are the same, and the old files are whole.
     keys = {bytes.fromhex(file.stem[33:]): data[12:] for file, data in old.items()}
     assert all(len(list(folder.glob(f"*{key.hex()}.kv"))) == 2 for key in keys)
-    size, identity = len(next(iter(keys.values()))), (release / "identity.txt").read_text()
-    tier = DiskTier(folder, 10**6, size, identity.strip())
+    tier = DiskTier(folder, 10**6, (release / "identity.txt").read_text().strip())
     assert [tier.get(key) for key in keys] == list(keys.values())
     assert len(keys) == 3
 

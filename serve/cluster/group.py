@@ -55,7 +55,9 @@ class WorkerGroup:
         self._worker, self._followers = worker, followers
         self._stage_size = config.tensor_parallel_size
         self._packer = RequestPacker()
-        self._parts: list[slice] = []  # each rank's, in the contents of a block
+        # Each rank's, in the contents of a block and of a page:
+        self._block_parts: list[slice] = []
+        self._page_parts: list[slice] = []
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         if self._followers:
@@ -71,11 +73,16 @@ class WorkerGroup:
         if refusal := next((each.refusal for each in outcomes if each.refusal), None):
             raise StartupError(refusal)
         footprints = [outcome.footprint for outcome in outcomes]
-        bounds = list(accumulate((each.block_bytes for each in footprints), initial=0))
-        self._parts = [slice(*pair) for pair in pairwise(bounds)]
-        arithmetic = "; ".join(dict.fromkeys(each.arithmetic for each in footprints))
-        num_blocks = min(each.num_blocks for each in footprints)
-        return Footprint(num_blocks, bounds[-1], footprints[0].dtype, arithmetic)
+        self._block_parts = _end_to_end([each.block_bytes for each in footprints])
+        self._page_parts = _end_to_end([each.page_bytes for each in footprints])
+        return replace(
+            footprints[0],
+            num_blocks=min(each.num_blocks for each in footprints),
+            block_bytes=self._block_parts[-1].stop,
+            arithmetic="; ".join(dict.fromkeys(each.arithmetic for each in footprints)),
+            num_pages=min(each.num_pages for each in footprints),
+            page_bytes=self._page_parts[-1].stop,
+        )
 
     def _send(self, step: Step) -> None:
         packed = [
@@ -89,10 +96,12 @@ class WorkerGroup:
     def _part(self, step: Step, rank: int) -> Step:
         if not step.restores:
             return step
-        part = self._parts[rank]
-        return replace(
-            step, restores={block: whole[part] for block, whole in step.restores.items()}
-        )
+        block, page = self._block_parts[rank], self._page_parts[rank]
+        restores = {
+            number: whole[block if number < self.capacity.num_blocks else page]
+            for number, whole in step.restores.items()
+        }
+        return replace(step, restores=restores)
 
     def _join(self, results: list[StepResult]) -> StepResult:
         stages = results[:: self._stage_size]
@@ -101,6 +110,10 @@ class WorkerGroup:
             evicted=[b"".join(parts) for parts in zip(*(r.evicted for r in results), strict=True)],
             expert_tokens=[layer for stage in stages for layer in stage.expert_tokens],
         )
+
+
+def _end_to_end(sizes: list[int]) -> list[slice]:
+    return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
 def follow(worker: Worker, leader: Channel) -> NoReturn:

@@ -24,7 +24,8 @@ from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
 from serve.engine.requests import Capacity
 from serve.errors import EngineError, StartupError
-from serve.workers.cache_groups import group_windows
+from serve.models.spec import StateNeed
+from serve.workers.cache_groups import group_windows, kv_needs
 from serve.workers.protocol import (
     AllocateCache,
     Footprint,
@@ -71,8 +72,8 @@ class EngineCore:
             )
         dtype = footprint.dtype if footprint else config.dtype
         workers.execute(LoadWeights(state.model if state.holds_weights else None, dtype))
-        self.footprint = footprint or workers.execute(MeasureMemory(self._capacity(1)))
-        self.capacity = workers.capacity = self._capacity(self.footprint.num_blocks)
+        self.footprint = footprint or workers.execute(MeasureMemory(self._least_capacity()))
+        self.capacity = workers.capacity = self._capacity(self.footprint)
         workers.execute(AllocateCache(self.capacity if state.holds_cache else None))
         paced = streaming and not config.max_num_batched_tokens
         pacer = Pacer(self._tokens.paced) if paced else None
@@ -94,7 +95,7 @@ class EngineCore:
             case Shutdown():
                 self.engine.paused = True
                 if self._state.holds_cache:
-                    self.engine.save_kv()
+                    self.engine.save_kv(self.footprint.block_bytes, self.footprint.page_bytes)
                 self.engine.scheduler.kv.offload.close()
 
     def _set_state(self, new: EngineState) -> None:
@@ -126,30 +127,39 @@ class EngineCore:
         self.engine.forget_kv(Offload(self._open_tiers()))
         self.engine.scheduler.weight_version = self._state.model.weight_version
 
-    def _capacity(self, num_blocks: int) -> Capacity:
+    def _capacity(self, footprint: Footprint) -> Capacity:
+        """Each running sequence takes a page of state, and a quarter are left to snapshots."""
+        least, pages = self._least_capacity(), footprint.num_pages
+        for_running = pages - pages // 4 if self._config.enable_prefix_caching else pages
+        slots = min(least.max_num_seqs, for_running) if pages else least.max_num_seqs
+        return replace(least, num_blocks=footprint.num_blocks, num_pages=pages, max_num_seqs=slots)
+
+    def _least_capacity(self) -> Capacity:
+        """With one block, and one page if any layer is recurrent."""
         config, spec, tokens = self._config, self._state.model.spec, self._tokens
         usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
         most = config.max_num_batched_tokens or usual
         return Capacity(
-            num_blocks=num_blocks,
+            num_blocks=1,
             block_size=config.block_size,
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=most,
             cheap_tokens=min(tokens.cheap, most),
             windows=group_windows(spec, config.pipeline_parallel_size),
-            pinned=max(need.pinned for need in spec.cache_needs()),
+            pinned=max((need.pinned for need in kv_needs(spec).values()), default=0),
+            num_pages=int(any(isinstance(need, StateNeed) for need in spec.cache_needs())),
         )
 
     def _open_tiers(self) -> list[Tier]:
-        config, block_bytes = self._config, self.footprint.block_bytes
+        config = self._config
         size = int((config.kv_offloading_size or _DEFAULT_DISK_GIB) * 2**30)
         size //= config.data_parallel_size
         tiers: list[Tier] = []
         if config.kv_offloading_size and (self._workers.on_gpu or not config.kv_cache_dir):
-            tiers.append(MemoryTier(size, block_bytes))
+            tiers.append(MemoryTier(size))
         if config.kv_cache_dir:
             folder = Path(config.kv_cache_dir).expanduser() / f"lockstep-kv-{self._replica}"
-            tiers.append(DiskTier(folder, size, block_bytes, self._identity()))
+            tiers.append(DiskTier(folder, size, self._identity()))
         return tiers
 
     def _identity(self) -> str:

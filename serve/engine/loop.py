@@ -9,6 +9,7 @@ from typing import NamedTuple
 from serve.engine.budget import Pacer, even_share
 from serve.engine.cache.manager import KVManager
 from serve.engine.cache.offload import Offload
+from serve.engine.cache.tiers import Tier
 from serve.engine.drafters import Drafter
 from serve.engine.plan import Plan
 from serve.engine.requests import Constraint, Request, Update
@@ -17,7 +18,7 @@ from serve.engine.stats import Stats
 from serve.engine.steps import Executor, Step, StepResult
 
 _FETCH_PATIENCE = 0.05  # seconds to wait for a tier before looking for new requests
-_SAVED_AT_ONCE = 64  # blocks
+_SAVED_AT_ONCE = 2**26  # bytes
 _TURN_PER_WAIT = 10  # the most of its turn that a step is charged, for each second waited for it
 
 
@@ -90,17 +91,18 @@ class Engine:
                 sequence.prompt_logprobs = []
         self.scheduler.kv = self._new_kv(offload)
 
-    def save_kv(self) -> None:
-        """Copy the pool's cached blocks to the tiers that last. No step can follow."""
+    def save_kv(self, block_bytes: int, page_bytes: int) -> None:
+        """Copy the newest cached blocks and snapshots to the tiers that last. No step can follow.
+
+        Neither kind is of use without the other, so snapshots take at most half of a tier.
+        """
         self.scheduler.retract()
         kv = self.scheduler.kv
-        for tier in filter(lambda tier: tier.lasting and tier.max_blocks, kv.offload.close()):
-            cached = kv.pool.evictable()[-tier.max_blocks :]
-            for start in range(0, len(cached), _SAVED_AT_ONCE):
-                keys, blocks = zip(*cached[start : start + _SAVED_AT_ONCE], strict=True)
-                result = self.executor.submit(Step(evictions=list(blocks)))()
-                for key, contents in zip(keys, result.evicted, strict=True):
-                    tier.put(key, contents)
+        blocks, snapshots = kv.pool.evictable(), kv.states.snapshots() if kv.states else []
+        for tier in filter(lambda tier: tier.lasting, kv.offload.close()):
+            share = min(tier.max_bytes // 2, len(snapshots) * page_bytes)
+            self._save(tier, blocks, block_bytes or 1, tier.max_bytes - share)
+            self._save(tier, snapshots, page_bytes or 1, share)
 
     def reset(self) -> None:
         """Forget all requests and the pool. After a broken-off step, neither is sound."""
@@ -110,12 +112,21 @@ class Engine:
         self.scheduler = self._new_scheduler(broken.kv.offload)
         self.scheduler.weight_version = broken.weight_version
 
+    def _save(self, tier: Tier, cached: list[tuple[bytes, int]], size: int, max_bytes: int) -> None:
+        """The last of `cached`, which take `size` bytes each."""
+        at_once = max(1, _SAVED_AT_ONCE // size)
+        for start in range(max(0, len(cached) - max_bytes // size), len(cached), at_once):
+            keys, blocks = zip(*cached[start : start + at_once], strict=True)
+            result = self.executor.submit(Step(evictions=list(blocks)))()
+            for key, contents in zip(keys, result.evicted, strict=True):
+                tier.put(key, contents)
+
     def _submit(self) -> bool:
         """Start the next step, if there is anything to compute."""
         began = time.monotonic()
         if not (plan := self.scheduler.schedule(self._budget())):
             return False
-        self.scheduler.kv.offload.attach(plan.step)
+        self.scheduler.kv.attach(plan.step, plan.sequences)
         wait = self.executor.submit(plan.step)
         self._in_flight.append(_InFlight(plan, wait, time.monotonic() - began))
         if self._pacer:

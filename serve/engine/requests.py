@@ -96,6 +96,7 @@ class Capacity:
     cheap_tokens: int = 0  # a step of up to this many waits for memory more than for arithmetic
     windows: tuple[int | None, ...] = (None,)  # how far back each cache group looks
     pinned: int = 0  # first tokens that stay in view beside a window
+    num_pages: int = 0  # each holds one state of all the recurrent layers, if there are any
 
     @property
     def policies(self) -> list[Policy]:

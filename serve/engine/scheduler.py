@@ -109,14 +109,14 @@ class Scheduler:
     def _advance_streams(self, plan: Plan) -> list[Sequence]:
         """Advance those that lack one token. Return the others, shortest first, with some room."""
         ready = self._ready()
-        prompts = [each for each in ready if len(each.tokens) - each.computed > 1]
+        prompts = [each for each in ready if _backlog(each) > 1]
         # One that is in the step cannot give way, so any that might need it to find room first.
         several_priorities = len(set(map(_priority, self.running.values()))) > 1
         for sequence in sorted(ready, key=_priority) if several_priorities else prompts:
             if sequence.slot != NO_SLOT:
                 self._make_room(sequence)
         for sequence in ready:
-            is_stream = sequence.slot != NO_SLOT and sequence not in prompts
+            is_stream = sequence.slot != NO_SLOT and _backlog(sequence) <= 1
             if is_stream and plan.budget and self._make_room(sequence):
                 self._advance(sequence, plan, 1)
         return sorted((each for each in prompts if each.slot != NO_SLOT), key=_backlog)
@@ -214,7 +214,7 @@ class Scheduler:
             limit = min(spare, sequence.request.max_length - len(sequence.tokens) - 1)
             if sequence.drafter and limit > 0:
                 draft = sequence.drafter.propose(sequence.tokens, limit)
-                if draft := draft[: self.kv.extend(sequence, len(draft))]:
+                if draft := draft[: self.kv.reserve_drafts(sequence, len(draft))]:
                     plan.add_draft(entry, draft)
                     spare -= len(draft)
 
@@ -223,7 +223,7 @@ class Scheduler:
         accepted = 0
         while accepted < len(draft) and draft[accepted] == result.token_ids[row + accepted]:
             accepted += 1
-        sequence.computed -= len(draft) - accepted
+        self.kv.rewind(sequence, len(draft) - accepted)
         if sequence.drafter:
             sequence.drafter.learn(len(draft), accepted)
         self.totals.drafts += 1

@@ -11,6 +11,7 @@ from typing import Protocol
 from serve.engine.requests import Capacity, Request, TokenLogprobs
 
 NO_TOKEN = -1  # sampled from logits that were not finite, or that a constraint ruled out
+NO_PAGE = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Step:
     """One forward pass, and the changes to the workers' slots and cache that precede it."""
 
     # Before anything else, these blocks are read out, and then these are written.
+    # The numbers from `Capacity.num_blocks` on stand for the pages of state.
     evictions: list[int] = field(default_factory=list)
     restores: dict[int, bytes] = field(default_factory=dict)
     admissions: list[NewSequence] = field(default_factory=list)
@@ -37,6 +39,10 @@ class Step:
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    # With recurrent layers: the page that each entry starts from, or NO_PAGE at position 0, and
+    # flat triples of (entry, position, page) for the tokens after which the state is written.
+    state_sources: list[int] = field(default_factory=list)
+    state_targets: list[int] = field(default_factory=list)
     # Indices of entries. A sampled token stays in its slot for the next step to read.
     sampled: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)

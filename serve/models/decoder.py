@@ -12,7 +12,7 @@ from serve.models.layers.vocabulary import Embedding, Head, load_vocabulary
 from serve.models.loader import Loader
 from serve.models.mesh import Mesh
 from serve.models.sharding import stage_layers
-from serve.models.spec import CacheNeed, ModelSpec, NormSpec
+from serve.models.spec import CacheNeed, ModelSpec, NormSpec, StateNeed
 
 
 class Mixer(Protocol):
@@ -142,7 +142,7 @@ class Decoder:
         return stage_layers(self.spec, self.mesh.stages)[self.mesh.stage]
 
     @property
-    def cache_needs(self) -> list[CacheNeed]:
+    def cache_needs(self) -> list[CacheNeed | StateNeed]:
         """Of each of `layers`, on this rank."""
         needs = self.spec.cache_needs(self.mesh.rank, self.mesh.size)
         return [needs[index] for index in self.layer_indices]

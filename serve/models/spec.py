@@ -63,7 +63,7 @@ class MixerSpec(PartSpec):
     """Describes the part of a layer through which a token learns of earlier ones."""
 
     @abstractmethod
-    def cache_need(self, rank: int, ranks: int) -> CacheNeed: ...
+    def cache_need(self, rank: int, ranks: int) -> CacheNeed | StateNeed: ...
 
     @abstractmethod
     def windowed(self, window: int, pinned: int) -> Self:
@@ -154,7 +154,7 @@ class ModelSpec:
             in_layers += len(self.layers) * each.size * (each.vocab_size + 3 * self.hidden_size)
         return tables * self.vocab_size * self.hidden_size + in_layers
 
-    def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed]:
+    def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed | StateNeed]:
         """Of every layer, on one of the `ranks` that split it."""
         return [layer.mixer.cache_need(rank, ranks) for layer in self.layers]
 

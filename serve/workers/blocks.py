@@ -1,6 +1,7 @@
-"""Copies KV blocks between the device and plain bytes."""
+"""Copies KV blocks and pages of state between the device and plain bytes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -12,11 +13,12 @@ _BYTES_AT_ONCE = 2**25  # bounds the device memory that a copy takes
 
 
 class Blocks:
-    """Reads and writes the cache's blocks, each of which is one row of all of `tensors`."""
+    """Reads and writes a cache's blocks, each of which is one row of all of `tensors`."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._device = tensors, tensors[0].device
-        self._widths = [tensor.shape[1] for tensor in tensors]
+    def __init__(self, tensors: Sequence[Tensor], count: int, device: torch.device) -> None:
+        """There are no tensors on a stage that has no layer of this kind."""
+        self._tensors = tensors or [torch.empty(count, 0, dtype=torch.uint8, device=device)]
+        self._widths, self._device = [tensor.shape[1] for tensor in self._tensors], device
         self.block_bytes = sum(self._widths)
 
     def read(self, blocks: Sequence[int]) -> Callable[[], list[bytes]]:
@@ -45,5 +47,20 @@ class Blocks:
                 tensor.index_copy_(0, index, part)
 
     def _batches(self, blocks: Sequence[int]) -> Iterator[Sequence[int]]:
-        size = max(1, _BYTES_AT_ONCE // self.block_bytes)
+        size = max(1, _BYTES_AT_ONCE // (self.block_bytes or 1))
         return (blocks[start : start + size] for start in range(0, len(blocks), size))
+
+
+def move(
+    kv: Blocks, states: Blocks, first_page: int, evictions: list[int], restores: dict[int, bytes]
+) -> Callable[[], list[bytes]]:
+    """Start a step's reads and then its writes. The function returned waits for what was read."""
+    if not evictions and not restores:
+        return list
+    reads = [
+        states.read([each - first_page for each in numbers]) if are_pages else kv.read([*numbers])
+        for are_pages, numbers in groupby(evictions, lambda number: number >= first_page)
+    ]
+    kv.write({block: each for block, each in restores.items() if block < first_page})
+    states.write({n - first_page: each for n, each in restores.items() if n >= first_page})
+    return lambda: [contents for wait in reads for contents in wait()]

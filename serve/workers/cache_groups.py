@@ -2,7 +2,7 @@
 
 A block holds the KV of one group's layers, whichever group has it at the time. So the nth layers of
 all groups share one cache, and groups should be of one size: five windowed layers to each full one
-make six groups.
+make six groups. Recurrent layers keep no KV, and all form one more group with a pool of its own.
 """
 
 from collections import Counter
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from serve.models.sharding import stage_layers
 from serve.models.spec import CacheNeed, ModelSpec
 
+STATE_GROUP = -1
 _TOLERANCE = 1.15  # each group costs host time, so fewer are worth this many times the memory
 
 
@@ -25,27 +26,35 @@ class CacheId(NamedTuple):
 
 def group_layers(spec: ModelSpec, stages: int) -> list[int]:
     """The group of each layer of the whole model. Every rank finds the same."""
-    needs, parts = spec.cache_needs(), stage_layers(spec, stages)
+    needs, parts = kv_needs(spec), stage_layers(spec, stages)
 
-    def cost(groups: list[int]) -> int:
+    def cost(groups: dict[int, int]) -> int:
         """The memory of a recent token times that of an old one, on the stage that needs most."""
-        layers = list(zip(needs, groups, strict=True))
-        cache_ids = [set(assign_caches([layers[index] for index in part])) for part in parts]
+        layers = {index: (need, groups[index]) for index, need in needs.items()}
+        cache_ids = [set(assign_caches([layers[i] for i in part if i in needs])) for part in parts]
         block = max(sum(map(_width, each)) for each in cache_ids)
-        full = {group for need, group in layers if not need.window} or set(groups)
-        return (block * len(set(groups))) * (block * len(full))
+        every = set(groups.values())
+        full = {group for need, group in layers.values() if not need.window} or every
+        return (block * len(every)) * (block * len(full))
 
-    sizes = {
-        n * _width(need) for need, count in Counter(needs).items() for n in range(1, count + 1)
-    }
+    kinds = Counter(needs.values())
+    sizes = {n * _width(need) for need, count in kinds.items() for n in range(1, count + 1)} or {0}
     choices = [_split(needs, size) for size in sorted(sizes, reverse=True)]  # fewest groups first
     least = min(map(cost, choices))
-    return next(groups for groups in choices if cost(groups) <= _TOLERANCE * least)
+    chosen = next(groups for groups in choices if cost(groups) <= _TOLERANCE * least)
+    return [chosen.get(index, STATE_GROUP) for index in range(len(spec.layers))]
 
 
 def group_windows(spec: ModelSpec, stages: int) -> tuple[int | None, ...]:
-    needs = dict(zip(group_layers(spec, stages), spec.cache_needs(), strict=True))
-    return tuple(needs[group].window for group in sorted(needs))
+    """A model without attention has one group of empty blocks, which still mark known prefixes."""
+    groups = group_layers(spec, stages)
+    windows = {groups[index]: need.window for index, need in kv_needs(spec).items()}
+    return tuple(windows[group] for group in sorted(windows)) or (None,)
+
+
+def kv_needs(spec: ModelSpec) -> dict[int, CacheNeed]:
+    """Of the layers that attend, by their index."""
+    return {i: need for i, need in enumerate(spec.cache_needs()) if isinstance(need, CacheNeed)}
 
 
 def assign_caches(layers: Sequence[tuple[CacheNeed, int]]) -> list[CacheId]:
@@ -58,14 +67,14 @@ def assign_caches(layers: Sequence[tuple[CacheNeed, int]]) -> list[CacheId]:
     return cache_ids
 
 
-def _split(needs: Sequence[CacheNeed], size: int) -> list[int]:
+def _split(needs: dict[int, CacheNeed], size: int) -> dict[int, int]:
     """Into groups of about `size`, in rotation, so that each stage has an even share of each."""
     groups: dict[int, int] = {}
-    for kind in dict.fromkeys(needs):
-        layers = [index for index, need in enumerate(needs) if need == kind]
+    for kind in dict.fromkeys(needs.values()):
+        layers = [index for index, need in needs.items() if need == kind]
         first, count = len(set(groups.values())), -(-len(layers) // max(1, size // _width(kind)))
         groups |= {layer: first + turn % count for turn, layer in enumerate(layers)}
-    return [groups[index] for index in range(len(needs))]
+    return groups
 
 
 def _width(shape: CacheNeed | CacheId) -> int:

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve.engine.steps import Step
 from serve.kernels.protocol import Batch, Kernels, LayerCache
 from serve.models.decoder import Decoder, LogitRows
+from serve.workers.cache_groups import STATE_GROUP
 from serve.workers.ragged import Ints, spread
 from serve.workers.slots import Slots
+from serve.workers.state_batches import StateBatches, StateRuns
 from serve.workers.transfer import packed_size, upload
 
 
@@ -22,6 +25,19 @@ class Bucket(NamedTuple):
 
     rows: int
     decoding: bool  # whether it serves only runs of one token
+
+
+class _Runs(NamedTuple):
+    """The tokens of a pass, on the host."""
+
+    slots: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    counts: Ints  # [sequences]
+    states: StateRuns | None  # if this stage has recurrent layers
+
+
+_NO_INTS = np.zeros(0, int)
+_NO_RUNS = _Runs(_NO_INTS, _NO_INTS, _NO_INTS, StateRuns.of(Step()))
 
 
 class Forward:
@@ -52,9 +68,12 @@ class Forward:
         self._residual = residual
         self._token_ids = torch.zeros(len(residual), dtype=torch.int32, device=slots.device)
         self._indices = self._token_ids.new_zeros(4 * packed_size(len(residual) + 1))
+        self._states = None
+        if STATE_GROUP in cache_groups:
+            self._states = StateBatches(len(residual), slots.spare, slots.device)
 
     def __call__(
-        self, slots: Ints, starts: Ints, counts: Ints, draws: Ints | None
+        self, step: Step, slots: Ints, starts: Ints, counts: Ints, draws: Ints | None
     ) -> tuple[Tensor, Ints]:
         """Return hidden states, and where each sequence's rows end. Rows of padding may follow.
 
@@ -64,17 +83,18 @@ class Forward:
         if tokens > len(counts):
             sequences, places = spread(counts)
             token_slots, positions = slots[sequences], starts[sequences] + places
+        runs = _Runs(token_slots, positions, counts, StateRuns.of(step) if self._states else None)
         decoding, kept = draws is not None and sum(draws.tolist()) == tokens, counts
         if decoding and (bucket := _smallest(self._decode_buckets, tokens)):
             # Each draft is a sequence of its own, so that its context is split like any other.
-            run = self._replay(bucket, token_slots, positions, np.ones(tokens, int))
+            run = self._replay(bucket, runs._replace(counts=np.ones(tokens, int)))
         elif bucket := _smallest(self._mixed_buckets, tokens):
-            run = self._replay(bucket, token_slots, positions, counts)
+            run = self._replay(bucket, runs)
         elif self._decoder.head and draws is not None and not decoding:
-            logit_rows, kept = self._last_tokens(token_slots, positions, counts, draws), draws
-            run = self._pass(self._stage(token_slots, positions, counts), logit_rows)
+            logit_rows, kept = self._last_tokens(runs, draws), draws
+            run = self._pass(self._stage(runs), logit_rows)
         else:
-            run = self._pass(self._stage(token_slots, positions, counts))
+            run = self._pass(self._stage(runs))
         pipe = self._decoder.mesh.pipe
         if self._decoder.mesh.stage > 0:
             pipe.receive(self._residual[:tokens])
@@ -85,20 +105,18 @@ class Forward:
 
     def warm_up(self, bucket: Bucket) -> Tensor:
         """Run only padding, to compile what such a step needs, and to capture it if it is ours."""
-        none = np.zeros(0, int)
         if bucket in self._decode_buckets or bucket in self._mixed_buckets:
-            return self._replay(bucket, none, none, none)()
-        return self._pass(_general(self._stage(*self._pad(bucket, none, none, none)), bucket))()
+            return self._replay(bucket, _NO_RUNS)()
+        return self._pass(self._stage(_NO_RUNS, bucket))()
 
     def forget_captures(self) -> None:
         self._captured.clear()
 
-    def _replay(
-        self, bucket: Bucket, slots: Ints, positions: Ints, counts: Ints
-    ) -> Callable[[], Tensor]:
-        batch = self._stage(*self._pad(bucket, slots, positions, counts))
-        if bucket not in self._captured:
-            self._captured[bucket] = self._kernels.capture(self._pass(_general(batch, bucket)))
+    def _replay(self, bucket: Bucket, runs: _Runs) -> Callable[[], Tensor]:
+        if bucket not in self._captured:  # on padding: it may run, and would advance a state twice
+            forward = self._pass(self._stage(_NO_RUNS, bucket))
+            self._captured[bucket] = self._kernels.capture(forward)
+        self._upload(runs, bucket)
         return self._captured[bucket]
 
     def _pad(
@@ -116,18 +134,34 @@ class Forward:
             counts = np.append(counts, np.zeros(empty, int))
         return slots, positions, counts
 
-    def _stage(self, slots: Ints, positions: Ints, counts: Ints) -> Batch:
-        return self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
+    def _upload(self, runs: _Runs, bucket: Bucket | None) -> tuple[Batch, Batch]:
+        """Write the inputs to their fixed addresses. Return attention's batch, and the state's."""
+        slots, positions, counts, states = runs
+        if bucket:
+            slots, positions, counts = self._pad(bucket, slots, positions, counts)
+        batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
+        if self._states and states:
+            return batch, self._states.stage(batch, states, padded=bool(bucket))
+        return batch, batch
 
-    def _pass(self, batch: Batch, logit_rows: LogitRows | None = None) -> Callable[[], Tensor]:
+    def _stage(self, runs: _Runs, bucket: Bucket | None = None) -> list[Batch]:
+        """Each layer's batch. With a bucket, they stand for every step that fits it."""
+        batch, state_batch = self._upload(runs, bucket)
+        if bucket:
+            batch = replace(batch, has_decodes=True, has_prefills=not bucket.decoding)
         by_group = [replace(batch, block_tables=tables) for tables in self._tables]
-        batches = [by_group[group] for group in self._groups]
-        residual = self._residual[: len(batch.slots)]
+        return [state_batch if group == STATE_GROUP else by_group[group] for group in self._groups]
+
+    def _pass(
+        self, batches: Sequence[Batch], logit_rows: LogitRows | None = None
+    ) -> Callable[[], Tensor]:
+        residual = self._residual[: len(batches[0].slots)]
         return partial(
             self._decoder.forward, self._kernels, batches, self._caches, residual, logit_rows
         )
 
-    def _last_tokens(self, slots: Ints, positions: Ints, counts: Ints, kept: Ints) -> LogitRows:
+    def _last_tokens(self, runs: _Runs, kept: Ints) -> LogitRows:
+        slots, positions, counts, _ = runs
         sequences, places = spread(kept)
         rows = (counts.cumsum() - kept)[sequences] + places
         batch = self._batch(
@@ -162,8 +196,3 @@ class Forward:
 def _smallest(buckets: Sequence[Bucket], rows: int) -> Bucket | None:
     index = bisect_left(buckets, (rows,))
     return buckets[index] if index < len(buckets) else None
-
-
-def _general(batch: Batch, bucket: Bucket) -> Batch:
-    """The batch as it stands for every step that fits the bucket."""
-    return replace(batch, has_decodes=True, has_prefills=not bucket.decoding)

@@ -1,4 +1,6 @@
-"""Whether the weights fit on a device, and how many KV blocks fit beside them."""
+"""Whether the weights fit on a device, and how many KV blocks and state pages fit beside them."""
+
+from typing import NamedTuple
 
 import torch
 
@@ -7,6 +9,14 @@ from serve.errors import StartupError
 from serve.workers.resources import available_memory
 
 _HOST_KV_SHARE = 0.5  # of the memory that is free once the weights are loaded
+_FEWEST_PAGES = 3  # a sequence's own, the snapshot that it resumes from, and the one that it leaves
+
+
+class Demand(NamedTuple):
+    """The size of a block or of a page on one rank, which may be 0, and how many are of use."""
+
+    size: int
+    most: int
 
 
 class Memory:
@@ -39,7 +49,27 @@ class Memory:
                 f"{whose} need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
             )
 
-    def count_blocks(self, block_bytes: int, most_needed: int) -> int:
+    def divide(self, blocks: Demand, pages: Demand) -> tuple[int, int]:
+        """How many of each the cache gets. Pages take half, or all that blocks have no use for."""
+        for_blocks = blocks.size * blocks.most
+        budget = self._cache_budget(for_blocks + pages.size * pages.most)
+        if budget < (least := blocks.size + _FEWEST_PAGES * pages.size):
+            option = "gpu_memory_utilization" if self._on_gpu else "kv_cache_memory_bytes"
+            what = "one block takes"
+            if pages.size:
+                what = f"one block and {_FEWEST_PAGES} pages of recurrent state take"
+            raise StartupError(
+                f"There is {_size(budget)} of memory for the KV cache, but {what} "
+                f"{_size(least)}. Free some memory or raise {option}."
+            )
+        num_pages = pages.most
+        if pages.size:
+            for_pages = budget - max(blocks.size, min(budget // 2, for_blocks))
+            num_pages = min(num_pages, max(_FEWEST_PAGES, for_pages // pages.size))
+        left = budget - num_pages * pages.size
+        return left // blocks.size if blocks.size else blocks.most, num_pages
+
+    def _cache_budget(self, most_needed: int) -> int:
         """On a GPU, PyTorch must still be holding the memory that the costliest step took."""
         free = self._free()
         if self._on_gpu:
@@ -47,19 +77,13 @@ class Memory:
             room = max(0, free - int(total * (1 - self._config.gpu_memory_utilization)))
         else:
             room = int(free * _HOST_KV_SHARE / self._sharers)
-        budget = self._config.kv_cache_memory_bytes or min(room, most_needed * block_bytes)
+        budget = self._config.kv_cache_memory_bytes or min(room, most_needed)
         if budget > free:
             raise StartupError(
                 f"kv_cache_memory_bytes asks for {_size(budget)} of memory, "
                 f"but {_size(free)} is free."
             )
-        if budget < block_bytes:
-            option = "gpu_memory_utilization" if self._on_gpu else "kv_cache_memory_bytes"
-            raise StartupError(
-                f"There is {_size(budget)} of memory for the KV cache, but one block takes "
-                f"{_size(block_bytes)}. Free some memory or raise {option}."
-            )
-        return budget // block_bytes
+        return budget
 
     def _free(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0] if self._on_gpu else available_memory()

@@ -49,6 +49,8 @@ class Footprint:
     block_bytes: int = 0
     dtype: str = ""
     arithmetic: str = ""  # the back end and the precisions, which decide the bits of a result
+    num_pages: int = 0  # of recurrent state; like `num_blocks`
+    page_bytes: int = 0
 
 
 class Workers(Executor, Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.kernels.protocol import CacheShape, Kernels, LayerCache
 from serve.models.decoder import Decoder
+from serve.models.spec import CacheNeed, StateNeed
 from serve.workers.balancer import Balancer
-from serve.workers.blocks import Blocks
+from serve.workers.blocks import Blocks, move
 from serve.workers.cache_groups import assign_caches, group_layers
 from serve.workers.forward import Bucket, Forward
 from serve.workers.ragged import Ints, spread
@@ -37,11 +39,25 @@ class LoadedModel:
         groups = group_layers(self.decoder.spec, self.decoder.mesh.stages)
         return [groups[index] for index in self.decoder.layer_indices]
 
-    def new_caches(self, blocks: int, block_size: int) -> tuple[list[LayerCache], Blocks]:
-        """The cache of each layer, which those of other groups share, and all of their memory."""
-        cache_ids = assign_caches(
-            list(zip(self.decoder.cache_needs, self.cache_groups, strict=True))
-        )
+    def new_caches(
+        self, blocks: int, block_size: int, pages: int
+    ) -> tuple[list[LayerCache], Blocks, Blocks]:
+        """The cache of each layer, all of the memory of KV, and all of that of state."""
+        needs, device = self.decoder.cache_needs, self.kernels.device
+        kv, tensors = self._new_kv(blocks, block_size)
+        states = {
+            layer: torch.empty(pages, need.size, dtype=torch.float32, device=device)
+            for layer, need in enumerate(needs)
+            if isinstance(need, StateNeed)
+        }
+        caches = [LayerCache(states[i]) if i in states else kv.pop(0) for i in range(len(needs))]
+        state_bytes = [state.view(torch.uint8) for state in states.values()]
+        return caches, Blocks(tensors, blocks, device), Blocks(state_bytes, pages, device)
+
+    def _new_kv(self, blocks: int, block_size: int) -> tuple[list[LayerCache], list[Tensor]]:
+        """The cache of each attention layer, which those of other groups share, and their bytes."""
+        layers = zip(self.decoder.cache_needs, self.cache_groups, strict=True)
+        cache_ids = assign_caches([(n, group) for n, group in layers if isinstance(n, CacheNeed)])
         caches = {
             id_: self.kernels.new_cache(
                 CacheShape(blocks, block_size, id_.kv_heads, id_.head_size, self.cache_dtype)
@@ -49,7 +65,7 @@ class LoadedModel:
             for id_ in dict.fromkeys(cache_ids)
         }
         tensors = [t for cache in caches.values() for t in self.kernels.cache_tensors(cache)]
-        return [caches[id_] for id_ in cache_ids], Blocks(tensors)
+        return [caches[id_] for id_ in cache_ids], tensors
 
 
 class Runner:
@@ -63,7 +79,10 @@ class Runner:
         kernels, decoder, spec = model.kernels, model.decoder, model.decoder.spec
         self._model, self._capacity = model, capacity
         self._slots = Slots(capacity, model.max_length, spec.context, kernels.device)
-        caches, self._blocks = model.new_caches(capacity.num_blocks + 1, capacity.block_size)
+        caches, kv, states = model.new_caches(
+            capacity.num_blocks + 1, capacity.block_size, capacity.num_pages
+        )
+        self._move = partial(move, kv, states, capacity.num_blocks)
         max_tokens = capacity.max_num_batched_tokens
         self._max_sampled = min(max(capacity.max_num_seqs, capacity.cheap_tokens), max_tokens)
         self._buckets = [
@@ -81,8 +100,7 @@ class Runner:
 
     @torch.inference_mode()
     def submit(self, step: Step) -> Callable[[], StepResult]:
-        evicted = self._blocks.read(step.evictions)
-        self._blocks.write(step.restores)
+        evicted = self._move(step.evictions, step.restores)
         if not step.slots:
             return lambda: StepResult([], {}, [], evicted())
         self._slots.update(step)
@@ -91,7 +109,7 @@ class Runner:
         draws = np.ones(len(counts), int)
         for entry, draft in step.drafts.items():
             draws[entry] += len(draft)
-        hidden, ends = self._forward(slots, starts, counts, None if step.scored else draws)
+        hidden, ends = self._forward(step, slots, starts, counts, None if step.scored else draws)
         if not self._model.decoder.head:
             return lambda: StepResult([], {}, [], evicted(), expert_tokens)
 

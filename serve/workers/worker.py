@@ -17,7 +17,7 @@ from serve.models.description import ModelDescription
 from serve.models.loader import Loader
 from serve.models.mesh import Mesh
 from serve.workers.balancer import Balancer
-from serve.workers.memory import Memory
+from serve.workers.memory import Demand, Memory
 from serve.workers.protocol import (
     AllocateCache,
     Footprint,
@@ -27,6 +27,9 @@ from serve.workers.protocol import (
     WorkerCommand,
 )
 from serve.workers.runner import LoadedModel, Runner
+
+# With these, drafts and snapshots never run short of pages. See `StateCache`.
+_PAGES_PER_SLOT, _SPARE_PAGES = 4, 32
 
 
 class Worker:
@@ -90,8 +93,10 @@ class Worker:
         loaded = LoadedModel(kernels, decoder, model.max_length, activations, cache_dtype, balancer)
         weight_type = config.quantization or _name(dtype)
         arithmetic = f"{kernels.name}, {weight_type} weights, {_name(cache_dtype)} KV"
-        block_bytes = loaded.new_caches(1, config.block_size)[1].block_bytes
-        self._footprint = Footprint(0, block_bytes, _name(dtype), arithmetic)
+        _, kv, states = loaded.new_caches(1, config.block_size, pages=0)
+        self._footprint = Footprint(
+            0, kv.block_bytes, _name(dtype), arithmetic, page_bytes=states.block_bytes
+        )
         return loaded
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -112,8 +117,12 @@ class Worker:
             self._runner.run_worst_case()
         most_needed = capacity.max_num_seqs * capacity.blocks_for(model.max_length)
         groups = len(capacity.windows)  # tokens need a block of each
-        per_group = self._memory.count_blocks(groups * self._footprint.block_bytes, most_needed)
-        return replace(self._footprint, num_blocks=groups * per_group)
+        most_pages = _PAGES_PER_SLOT * capacity.max_num_seqs + _SPARE_PAGES
+        per_group, pages = self._memory.divide(
+            Demand(groups * self._footprint.block_bytes, most_needed),
+            Demand(self._footprint.page_bytes, most_pages if capacity.num_pages else 0),
+        )
+        return replace(self._footprint, num_blocks=groups * per_group, num_pages=pages)
 
     def _start_runner(self, capacity: Capacity) -> Runner:
         assert self._model

@@ -1,4 +1,4 @@
-"""An executor whose KV cache holds hashes, so that any wrong block changes the output."""
+"""An executor whose KV cache holds hashes, so that any wrong block or page changes the output."""
 
 import ast
 import zlib
@@ -9,7 +9,7 @@ from serve import SamplingParams
 from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
 from serve.engine.requests import Capacity, Request, TokenLogprobs
-from serve.engine.steps import StepResult
+from serve.engine.steps import NO_PAGE, StepResult
 
 VOCABULARY = 5
 WITH_DRAFTS = partial(NgramDrafter, NgramSettings(prompt_lookup_min=1))
@@ -54,6 +54,7 @@ class FakeExecutor:
         self.steps = []
         self.in_flight = self.most_in_flight = 0
         self._cache, self._tables, self._tokens, self._requests = {}, {}, {}, {}
+        self._pages = {}
 
     def submit(self, step):
         assert sum(step.counts) <= self.capacity.max_num_batched_tokens
@@ -71,6 +72,8 @@ class FakeExecutor:
             for position in self._attended(run, group):
                 place = slot, group, position
                 assert self._cache[self._cell(*place)] == self._content(*place)
+        if self.capacity.num_pages:
+            self._scan(step, runs)
         scores = [self._score(*runs[entry]) for entry in step.scored]
         tokens = [token for entry in step.sampled for token in self._sample(step, entry)]
         self.in_flight += 1
@@ -83,13 +86,33 @@ class FakeExecutor:
         return wait
 
     def _move_blocks(self, step):
-        offsets = range(self.capacity.block_size)
-        evicted = [repr([self._cache[b, i] for i in offsets]).encode() for b in step.evictions]
-        for block, contents in step.restores.items():
-            self._cache |= {
-                (block, i): c for i, c in enumerate(ast.literal_eval(contents.decode()))
-            }
+        evicted = [
+            repr([store[i] for i in at]).encode() for store, at in map(self._places, step.evictions)
+        ]
+        for number, contents in step.restores.items():
+            store, places = self._places(number)
+            store |= zip(places, ast.literal_eval(contents.decode()), strict=True)
         return evicted
+
+    def _places(self, number):
+        if number >= self.capacity.num_blocks:
+            return self._pages, [number - self.capacity.num_blocks]
+        return self._cache, [(number, offset) for offset in range(self.capacity.block_size)]
+
+    def _scan(self, step, runs):
+        """Runs go in no order, so a page that one writes is touched by no other."""
+        for (slot, run), source in zip(runs, step.state_sources, strict=True):
+            if run.start:
+                assert self._pages[source] == self._content(slot, "state", run.start - 1)
+            else:
+                assert source == NO_PAGE
+        entries, positions, pages = (step.state_targets[i::3] for i in range(3))
+        assert len(set(pages)) == len(pages) == len(set(zip(entries, positions, strict=True)))
+        for entry, position, page in zip(entries, positions, pages, strict=True):
+            assert 0 <= page < self.capacity.num_pages
+            assert position in runs[entry][1]
+            assert all(i == entry for i, source in enumerate(step.state_sources) if source == page)
+            self._pages[page] = self._content(runs[entry][0], "state", position)
 
     def _take_changes(self, step):
         for admission in step.admissions:
@@ -153,7 +176,8 @@ def make_engine(
     blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True, stages=1, **options
 ):
     windows, pinned = options.pop("windows", (None,)), options.pop("pinned", 0)
-    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), windows, pinned)
+    pages = options.pop("pages", 0)
+    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), windows, pinned, pages)
     executor = FakeExecutor(capacity, depth, stages)
     executor.engine = Engine(executor, caching, **options)
     return executor.engine

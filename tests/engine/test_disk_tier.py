@@ -19,7 +19,7 @@ def contents(key):
 
 
 def tier(folder, *keys, identity="model", max_bytes=10_000):
-    opened = DiskTier(folder, max_bytes, SIZE, identity)
+    opened = DiskTier(folder, max_bytes, identity)
     for key in keys:
         opened.put(key, contents(key))
     return opened

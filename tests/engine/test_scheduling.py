@@ -164,7 +164,7 @@ def test_a_tier_that_hangs_does_not_hold_up_the_queue(monkeypatch):
 
     unstuck, engine = threading.Event(), make_engine(blocks=6)
     monkeypatch.setattr("serve.engine.cache.offload._READ_PATIENCE", 0.01)
-    engine.forget_kv(offload := Offload([HangingTier(99, 1)]))
+    engine.forget_kv(offload := Offload([HangingTier(10**6)]))
     for id_ in range(2):
         run(engine, make_request(id_, prompt(20, seed=id_), max_tokens=1))
     offload._thread.submit(int).result()  # all is written

@@ -18,6 +18,7 @@ from serve.engine.sequence import NO_BLOCK
 from serve.kernels.selection import select_kernels
 from serve.models.description import describe_model
 from serve.models.mesh import Mesh
+from serve.models.spec import StateNeed
 from serve.workers.cache_groups import group_windows
 from serve.workers.protocol import AllocateCache, LoadWeights
 from serve.workers.worker import Worker
@@ -46,17 +47,24 @@ PARAMS = SamplingParams(
 )
 
 
+@pytest.fixture(autouse=True)
+def snapshots_in_short_prompts(monkeypatch):
+    monkeypatch.setattr("serve.engine.cache.policies._REWRITTEN_TOKENS", 2)
+
+
 class LossyTier(MemoryTier):
     """Some of its entries turn out to be corrupt."""
 
     def get(self, key):
         if key[0] < 32:
-            self._blocks.pop(key, None)
+            self._total -= len(key + self._blocks.pop(key)) if key in self else 0
         return super().get(key)
 
 
 class Simulation:
     """A dispatcher over one or two engines, as a supervisor would join them."""
+
+    token_bytes = 50  # roughly
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -72,6 +80,7 @@ class Simulation:
             "new_drafter": rng.choice([None, WITH_DRAFTS]),
             "windows": windows,
             "pinned": rng.choice([0, 1, 4]),
+            "pages": rng.choice([3, 4, 6, 10, 40]) if self.draw_recurrent() else 0,
         }
         self.tiered = rng.random() < 0.5
         self.dispatcher, self.engines, self.seen = Dispatcher(), {}, Counter()
@@ -113,6 +122,9 @@ class Simulation:
     def draw_windows(self):
         return tuple(self.rng.choices([None, None, 1, 3, 8], k=self.rng.choice([1, 1, 2, 3])))
 
+    def draw_recurrent(self):
+        return self.rng.random() < 0.5
+
     def new_engine(self):
         return make_engine(**self.options)
 
@@ -127,7 +139,8 @@ class Simulation:
         self.dispatcher.replica_up(replica, engine.executor.capacity)
 
     def new_offload(self):
-        return Offload([LossyTier(self.rng.randint(1, 40), 1)] if self.tiered else [])
+        size = self.rng.randint(1, 40) * self.token_bytes * self.options["block_size"]
+        return Offload([LossyTier(size)] if self.tiered else [])
 
     def add_request(self):
         rng, capacity = self.rng, self.engines[0].executor.capacity
@@ -175,12 +188,20 @@ class Simulation:
         self.seen["accepted drafts"] += totals.accepted_tokens
         self.seen["rejected drafts"] += totals.draft_tokens - totals.accepted_tokens
         self.seen["restores"] += sum(len(step.restores) for step in steps)
+        if pages := engine.executor.capacity.num_pages:
+            moved = [number for step in steps for number in step.restores]
+            self.seen["restored snapshots"] += sum(n >= self.options["blocks"] for n in moved)
+            self.seen["hits on snapshots"] += totals.prefix_hits
+            self.seen["drafts undone in state"] += totals.draft_tokens - totals.accepted_tokens
+            self.seen["more slots than pages"] += self.options["seqs"] > pages
         self.seen[f"{engine.executor.most_in_flight or 1} in flight"] += 1
 
     def check(self):
         for engine in self.engines.values():
             self.tally(engine)
             assert engine.stats.blocks_used == 0
+            assert not engine.scheduler.running
+            check_accounts(engine)
         for request in self.requests:
             own = [update for update in self.updates if update.id == request.id]
             got, expected = outcome(own), self.solo(request)
@@ -196,6 +217,8 @@ class Simulation:
 
 class RealSimulation(Simulation):
     """With a real model on the C++ kernels, in any precision."""
+
+    token_bytes = 2000
 
     def __init__(self, seed, folder):
         rng = random.Random(f"model {seed}")
@@ -217,6 +240,10 @@ class RealSimulation(Simulation):
 
     def draw_windows(self):
         return group_windows(describe_model(self.config).spec, stages=1)
+
+    def draw_recurrent(self):
+        needs = describe_model(self.config).spec.cache_needs()
+        return any(isinstance(need, StateNeed) for need in needs)
 
     def new_engine(self, **changes):
         fake = make_engine(**self.options | changes).executor
@@ -250,6 +277,11 @@ def check_accounts(engine):
     held = Counter(block for each in running for block in each.blocks if block != NO_BLOCK)
     assert all(pool.holders(block) == count for block, count in held.items())
     assert pool.num_free == pool.num_blocks - len(held)
+    if states := engine.scheduler.kv.states:
+        assert set(states.holdings) == set(running)
+        pages = [page for each in states.holdings.values() for page in each.pages.values()]
+        assert all(states.pool.holders(page) == 1 for page in pages)
+        assert states.pool.num_free == states.pool.num_blocks - len(pages)
     for sequence in running:
         assert sequence.pending or sequence.computed < len(sequence.tokens)
         capacity = engine.executor.capacity
@@ -271,9 +303,9 @@ def simulate(new_simulation, schedules):
     return seen
 
 
-def test_every_request_ends_with_its_solo_output_and_every_block_comes_back():
+def test_every_request_ends_with_its_solo_output_and_every_block_and_page_comes_back():
     seen = simulate(Simulation, 250 * MORE)
-    assert len(seen) == 13
+    assert len(seen) == 17
     assert min(seen.values()) > 20, seen
 
 

@@ -1,4 +1,4 @@
-"""KV blocks in a folder, a file each. docs/kv-cache.md gives the format."""
+"""KV blocks and snapshots in a folder, a file each. docs/kv-cache.md gives the format."""
 
 import logging
 import os
@@ -27,9 +27,8 @@ class DiskTier:
 
     lasting = True
 
-    def __init__(self, folder: Path, max_bytes: int, block_bytes: int, identity: str) -> None:
-        self.max_blocks = max_bytes // (_HEADER_BYTES + block_bytes)
-        self._folder, self._max_bytes, self._block_bytes = folder, max_bytes, block_bytes
+    def __init__(self, folder: Path, max_bytes: int, identity: str) -> None:
+        self._folder, self.max_bytes = folder, max_bytes
         self._prefix = sha256(identity.encode()).hexdigest()[:32]
         self._sizes: OrderedDict[str, int] = OrderedDict()  # by file name, oldest first
         self._total = 0
@@ -48,8 +47,8 @@ class DiskTier:
         if (name := self._name(key)) not in self._sizes:
             return None
         with suppress(OSError), (self._folder / name).open("rb") as file:
-            header, contents = file.read(_HEADER_BYTES), file.read(self._block_bytes + 1)
-            if len(contents) == self._block_bytes and header == _header(name, contents):
+            header, contents = file.read(_HEADER_BYTES), file.read(self._sizes[name])
+            if header == _header(name, contents):
                 self._touch(name)
                 return contents
         self._remove(name)
@@ -60,7 +59,7 @@ class DiskTier:
         if name in self._sizes:
             self._touch(name)
             return
-        if size > self._max_bytes:
+        if size > self.max_bytes:
             return
         self._make_room(size)
         # There is no fsync: if the power fails, the checksum finds what was lost.
@@ -104,7 +103,7 @@ class DiskTier:
             os.utime(self._folder / name)
 
     def _make_room(self, size: int) -> None:
-        while self._total + size > self._max_bytes:
+        while self._total + size > self.max_bytes:
             self._remove(next(iter(self._sizes)))
 
     def _remove(self, name: str) -> None:

@@ -65,8 +65,10 @@ class Offload:
         self._evictions, self._restores = {}, {}
 
     def collect(self, result: StepResult) -> None:
+        backlog = sum(map(len, self._unwritten.copy().values())) if result.evicted else 0
         for key, contents in zip(self._in_flight.popleft(), result.evicted, strict=True):
-            if len(self._unwritten) * len(contents) < _MAX_BACKLOG:
+            if backlog < _MAX_BACKLOG:
+                backlog += len(contents)
                 self._unwritten[key] = contents
                 self._thread.submit(self._write, key, contents)
 
@@ -85,9 +87,10 @@ class Offload:
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
         found = {}
         for key in reversed(keys):  # a prefix's head becomes the most recently used
-            copies = (tier.get(key) for tier in self._tiers)
-            if contents := self._unwritten.get(key) or next(filter(None, copies), None):
-                found[key] = contents
+            for get in (self._unwritten.get, *(tier.get for tier in self._tiers)):
+                if (contents := get(key)) is not None:  # empty, if no layer keeps KV
+                    found[key] = contents
+                    break
             self._last_read = time.monotonic()
         return found
 

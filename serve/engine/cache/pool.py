@@ -57,6 +57,12 @@ class BlockPool:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
+    def discard(self, key: bytes) -> None:
+        """Empty the block that has this key, if there is one and nobody holds it."""
+        if (block := self.find(key)) is not None:
+            self.hold(block)
+            self.release(block, keep=False)
+
     def release(self, block: int, keep: bool) -> None:
         self._holders[block] -= 1
         if self._holders[block]:

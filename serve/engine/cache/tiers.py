@@ -5,13 +5,13 @@ from typing import Protocol
 
 
 class Tier(Protocol):
-    """A bounded store of blocks' contents, by key.
+    """A bounded store of the contents of blocks and snapshots, by key.
 
     No method raises: a block that cannot be kept or read back is a miss, and is forgotten.
     """
 
     lasting: bool  # whether it outlives the process
-    max_blocks: int
+    max_bytes: int
 
     def __contains__(self, key: bytes) -> bool:
         """Quick, and safe to call from any thread."""
@@ -28,8 +28,8 @@ class MemoryTier:
 
     lasting = False
 
-    def __init__(self, max_bytes: int, block_bytes: int) -> None:
-        self.max_blocks = max_bytes // block_bytes
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes, self._total = max_bytes, 0
         self._blocks: OrderedDict[bytes, bytes] = OrderedDict()
 
     def __contains__(self, key: bytes) -> bool:
@@ -41,9 +41,17 @@ class MemoryTier:
         return self._blocks.get(key)
 
     def put(self, key: bytes, contents: bytes) -> None:
+        if key in self._blocks or _size(key, contents) > self.max_bytes:
+            return
         self._blocks[key] = contents
-        if len(self._blocks) > self.max_blocks:
-            self._blocks.popitem(last=False)
+        self._total += _size(key, contents)
+        while self._total > self.max_bytes:
+            self._total -= _size(*self._blocks.popitem(last=False))
 
     def clear(self) -> None:
         self._blocks.clear()
+        self._total = 0
+
+
+def _size(key: bytes, contents: bytes) -> int:
+    return len(key) + len(contents)
