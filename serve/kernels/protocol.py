@@ -85,6 +85,55 @@ class QKNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class GatedNorm:
+    """An RMSNorm over each `span` of a row, and a product with silu(gate)."""
+
+    weight: Tensor  # [width], float32
+    span: int
+    epsilon: float
+    gate_first: bool  # whether the product comes before the norm
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """A short causal convolution of each channel by itself: silu(conv(x)).
+
+    If it is `gated`, a row is [before; after; x], and the result is after * conv(before * x).
+    Its state is what it took in of the last `taps - 1` tokens, at the start of a page.
+    """
+
+    weight: Tensor  # [taps, channels], float32; the last tap meets the token itself
+    bias: Tensor  # [channels], float32
+    gated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """A linear recurrence: Mamba-2's, or the gated delta rule.
+
+    Each head has a state S of [key_size, value_size], and consecutive heads share a query q and a
+    key k. A token brings each head a value v and a step a, and for the delta rule a strength b:
+
+        dt = softplus(a + step_bias)
+        S *= exp(-dt * exp(log_rate))
+        S += outer(k, sigmoid(b) * (v - k S) if delta_rule else dt * v)
+        result = q S + skip * v
+
+    The delta rule first scales k to length 1 and q to 1 / sqrt(key_size), with 1e-6 added to each
+    sum of squares.
+    """
+
+    key_heads: int
+    key_size: int
+    value_size: int
+    delta_rule: bool
+    step_biases: Tensor  # [heads], float32
+    log_rates: Tensor  # [heads], float32
+    skips: Tensor  # [heads], float32
+    start: int  # where in a page the heads' states begin
+
+
+@dataclass(frozen=True, slots=True)
 class Router:
     """How a token's logits choose its experts, and weigh them.
 
@@ -244,6 +293,22 @@ class AttentionKernels(Protocol[CacheT]):
         """
 
 
+class RecurrenceKernels(Protocol):
+    """Carries a state along each run, from and to the pages that `batch.state_pages` names.
+
+    A page holds exactly what is carried, so the result is the same wherever a sequence is cut.
+    Its layout within each kernel's part is the back end's own.
+    """
+
+    def convolve(self, x: Tensor, convolution: Convolution, pages: Tensor, batch: Batch) -> Tensor:
+        """[tokens, channels]. Inputs before a sequence's start are 0."""
+
+    def scan(self, qkv: Tensor, steps: Tensor, scan: Scan, pages: Tensor, batch: Batch) -> Tensor:
+        """[tokens, heads * value_size]. A row of `steps` is each head's a, and then any b."""
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor: ...
+
+
 class ExpertKernels(Protocol[ExpertsT]):
     """Routes tokens to experts, and mixes what those make of them."""
 
@@ -330,6 +395,7 @@ class CaptureKernels(Protocol):
 class KernelSet(
     ProductKernels[LinearT],
     AttentionKernels[CacheT],
+    RecurrenceKernels,
     ExpertKernels[ExpertsT],
     RowKernels,
     SamplingKernels,

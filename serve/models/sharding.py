@@ -35,11 +35,22 @@ class Share:
 
 
 @dataclass(frozen=True, slots=True)
+class Selection:
+    """Any `indices` of a dimension that is `size` long."""
+
+    size: int
+    indices: list[int]
+
+    def __add__(self, other: "Selection") -> "Selection":
+        return Selection(self.size, self.indices + other.indices)
+
+
+@dataclass(frozen=True, slots=True)
 class Projection:
     """A rank's part of a matrix, which may be several tensors that share their input, stacked."""
 
     prefix: str  # of the tensors' names
-    rows: Mapping[str, Share]  # by the rest of each one's name
+    rows: Mapping[str, Share | Selection]  # by the rest of each one's name
     columns: Share
     fused: str = ""  # their name if the checkpoint stores them as one
 
@@ -52,6 +63,17 @@ def split_features(size: int, rank: int, ranks: int) -> Share:
     granule = _GRANULE if size >= 4 * _GRANULE * ranks else 1
     share = split(-(-size // granule), rank, ranks).times(granule)
     return Share(size, share.start, min(share.stop, size))
+
+
+def locate(*parts: Share, sections: int = 1) -> list[Selection]:
+    """Where each share lies in a dimension of equal `sections`, each with a piece of every part."""
+    size, before, found = sum(part.size for part in parts), 0, []
+    for part in parts:
+        piece = part.size // sections
+        places = (divmod(index, piece) for index in range(part.start, part.stop))
+        found.append(Selection(size, [n * size // sections + before + i for n, i in places]))
+        before += piece
+    return found
 
 
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:

@@ -22,13 +22,16 @@ from serve.kernels.protocol import (
     Biases,
     CacheShape,
     Collectives,
+    Convolution,
     Draws,
     ExpertBiases,
+    GatedNorm,
     Norm,
     Penalties,
     QKNorm,
     Router,
     Routing,
+    Scan,
     TopLogprobs,
     Weight,
 )
@@ -180,6 +183,39 @@ class CpuKernels:
         )
         return from_numpy(out)
 
+    def convolve(self, x: Tensor, convolution: Convolution, pages: Tensor, batch: Batch) -> Tensor:
+        weight, bias = convolution.weight.numpy(), convolution.bias.numpy()
+        out = self._empty(x.shape[0], len(bias))
+        self._runtime.convolve(
+            x.numpy(), weight, bias, convolution.gated, pages.numpy(), *_state_places(batch), out
+        )
+        return from_numpy(out)
+
+    def scan(self, qkv: Tensor, steps: Tensor, scan: Scan, pages: Tensor, batch: Batch) -> Tensor:
+        out = self._empty(qkv.shape[0], len(scan.skips) * scan.value_size)
+        self._runtime.scan(
+            qkv.numpy(),
+            steps.numpy(),
+            scan.key_heads,
+            scan.key_size,
+            scan.delta_rule,
+            scan.step_biases.numpy(),
+            scan.log_rates.numpy(),
+            scan.skips.numpy(),
+            scan.start,
+            pages.numpy(),
+            *_state_places(batch),
+            out,
+        )
+        return from_numpy(out)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        out, weight = self._empty(*x.shape), norm.weight.numpy()
+        self._runtime.gated_norm(
+            x.numpy(), gate.numpy(), weight, norm.span, norm.epsilon, norm.gate_first, out
+        )
+        return from_numpy(out)
+
     def route(self, logits: Tensor, router: Router) -> Routing:
         chosen = self._empty(logits.shape[0], router.top_k).view(np.int32)
         weights = self._empty(*chosen.shape)
@@ -300,3 +336,9 @@ def _places(batch: Batch) -> tuple[_Ints, _Ints, _Ints, _Ints]:
         batch.query_starts.numpy(),
         batch.block_tables.numpy(),
     )
+
+
+def _state_places(batch: Batch) -> tuple[_Ints, _Ints, _Ints]:
+    assert batch.state_pages
+    sources, targets = batch.state_pages
+    return batch.query_starts.numpy(), sources.numpy(), targets.numpy()

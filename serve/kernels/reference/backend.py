@@ -24,7 +24,7 @@ from serve.kernels.protocol import (
     Weight,
 )
 from serve.kernels.quantization import Quantized
-from serve.kernels.reference import sampling
+from serve.kernels.reference import recurrence, sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +70,9 @@ class ReferenceKernels:
     name = "reference"
     device = torch.device("cpu")
 
+    convolve = staticmethod(recurrence.convolve)
+    scan = staticmethod(recurrence.scan)
+    gated_norm = staticmethod(recurrence.gated_norm)
     add_biases = staticmethod(sampling.add_biases)
     penalize = staticmethod(sampling.penalize)
     sample = staticmethod(sampling.sample)

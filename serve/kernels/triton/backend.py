@@ -13,17 +13,20 @@ from serve.kernels.protocol import (
     Batch,
     Biases,
     CacheShape,
+    Convolution,
     Draws,
     ExpertBiases,
+    GatedNorm,
     Norm,
     Penalties,
     QKNorm,
     Router,
     Routing,
+    Scan,
     TopLogprobs,
     Weight,
 )
-from serve.kernels.triton import adjustments, rows, sampling
+from serve.kernels.triton import adjustments, recurrence, rows, sampling
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
@@ -135,6 +138,15 @@ class TritonKernels:
         pinned: int = 0,
     ) -> Tensor:
         return attend(queries, cache, batch, scale, window, pinned, self._tiling)
+
+    def convolve(self, x: Tensor, convolution: Convolution, pages: Tensor, batch: Batch) -> Tensor:
+        return recurrence.convolve(x, convolution, pages, batch, self._tiling)
+
+    def scan(self, qkv: Tensor, steps: Tensor, scan: Scan, pages: Tensor, batch: Batch) -> Tensor:
+        return recurrence.scan(qkv, steps, scan, pages, batch, self._tiling)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        return recurrence.gated_norm(x, gate, norm, self._tiling)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         return route(logits, router, self._tiling)

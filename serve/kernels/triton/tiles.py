@@ -62,6 +62,7 @@ class Tiling:
     merged_at_once: int = 8  # splits whose sums are loaded together
     row_elements: int = 1024  # narrower rows share a program
     logit_elements: int = 2048
+    state_elements: int = 2048  # of a recurrent state, which one warp holds in its registers
     max_captured_decodes: int = 512
     max_captured_rows: int = 2048  # a longer step takes the device longer than its launches take
     batch_invariant: bool = False
@@ -168,6 +169,7 @@ INTERPRETER = Tiling(
     merged_at_once=2,
     row_elements=2**14,
     logit_elements=2**17,
+    state_elements=2**14,
     max_captured_decodes=8,
     max_captured_rows=16,
 )

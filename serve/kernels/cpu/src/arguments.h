@@ -55,11 +55,15 @@ inline Batch batch_of(int tokens, const Indices& positions, const Indices& slots
           rows_of(block_tables)};
 }
 
-inline void check_batch(const Batch& batch, const KVCache& cache) {
-  std::span<const int32_t> starts = batch.query_starts;
-  require(!starts.empty() && starts.front() == 0 && starts.back() == int(batch.slots.size()) &&
+inline void check_runs(std::span<const int32_t> starts, int tokens) {
+  require(!starts.empty() && starts.front() == 0 && starts.back() == tokens &&
               std::is_sorted(starts.begin(), starts.end()),
           "query_starts does not divide the tokens");
+}
+
+inline void check_batch(const Batch& batch, const KVCache& cache) {
+  std::span<const int32_t> starts = batch.query_starts;
+  check_runs(starts, int(batch.slots.size()));
   check_indices(batch.slots, batch.block_tables.count, "a slot has no block table");
   check_indices(batch.positions, batch.block_tables.width * cache.block_size,
                 "a position is beyond its block table");

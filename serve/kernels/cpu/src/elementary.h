@@ -74,6 +74,20 @@ template <int Count>
   unrolled<Count>([&](int i) { x[i] = 1.0f / (1.0f + x[i]); });
 }
 
+inline Vec sigmoid(Vec x) {
+  Vec each[] = {x};
+  sigmoid_each(each);
+  return each[0];
+}
+
+inline Vec silu(Vec x) { return x * sigmoid(x); }
+
+// log(1 + exp(x)), which keeps its precision where it is small.
+inline Vec softplus(Vec x) {
+  const Vec small = exp(min(x, -x));
+  return max(Vec{}, x) + (small < 0.4f ? log_ratio(small / (2.0f + small)) : log(1.0f + small));
+}
+
 // Rounds to the nearest value of the storage type. Half saturates instead of overflowing.
 inline void narrow(float value, float& out) { out = value; }
 

@@ -7,6 +7,7 @@
 
 #include "instruction_sets.h"
 #include "model_calls.h"
+#include "recurrence_calls.h"
 #include "sampling_calls.h"
 
 namespace LOCKSTEP_ISA {
@@ -83,6 +84,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "add_gated", add_gated);
   define(runtime, "rope_and_store", rope_and_store);
   define(runtime, "attention", attention);
+  define(runtime, "convolve", convolve);
+  define(runtime, "scan", scan);
+  define(runtime, "gated_norm", gated_norm);
   define(runtime, "route", route_tokens);
   define(runtime, "mix_experts", mix_experts);
   define(runtime, "tally", tally);

@@ -26,13 +26,25 @@ inline void multiply_row(float* x, const float* by, int width) {
 }
 
 // `out` may be `x`.
-inline void rms_norm(const float* x, const float* weight, float epsilon, int width, float* out) {
+inline void multiply_by_silu(const float* x, const float* gate, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    int left = width - i;
+    store_some(out + i, load_some(x + i, left) * silu(load_some(gate + i, left)), left);
+  }
+}
+
+inline float sum_squares(const float* x, int width) {
   Vec squares{};
   for (int i = 0; i < width; i += kLanes) {
     Vec v = load_some(x + i, width - i);
     squares = fma(v, v, squares);
   }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / float(width) + epsilon);
+  return sum_lanes(squares);
+}
+
+// `out` may be `x`.
+inline void rms_norm(const float* x, const float* weight, float epsilon, int width, float* out) {
+  const float scale = 1 / std::sqrt(sum_squares(x, width) / float(width) + epsilon);
   for (int i = 0; i < width; i += kLanes) {
     int left = width - i;
     store_some(out + i, load_some(x + i, left) * scale * load_some(weight + i, left), left);

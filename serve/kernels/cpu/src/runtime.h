@@ -28,6 +28,7 @@ class Runtime {
   Multiplier multiplier{pool};
   ExpertMixer mixer{pool, multiplier};
   Attention attention{pool};
+  Workspace recurrence;
 
   explicit Runtime(int threads) : pool(threads) {}
 
