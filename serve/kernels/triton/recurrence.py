@@ -33,6 +33,14 @@ class _Runs(NamedTuple):
         return cls(batch.query_starts, *batch.state_pages, pages, tl.constexpr(pages.stride(0)))
 
 
+@triton.jit
+def _this_run(runs):
+    """This program's first token, its end, and as [1, 1] its source, or -1 if it needs none."""
+    run = tl.program_id(0)
+    first, end = tl.load(runs.starts + run), tl.load(runs.starts + run + 1)
+    return first, end, tl.zeros([1, 1], tl.int64) + tl.load(runs.sources + run, first < end, -1)
+
+
 def convolve(
     x: Tensor, convolution: Convolution, pages: Tensor, batch: Batch, tiling: Tiling
 ) -> Tensor:
@@ -53,9 +61,9 @@ def _convolve(
     out, x, weight, bias, runs, CHANNELS: tl.constexpr, TAPS: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    run, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    first, end = tl.load(runs.starts + run), tl.load(runs.starts + run + 1)
-    source, exist = tl.load(runs.sources + run).to(tl.int64), columns < CHANNELS
+    first, end, source = _this_run(runs)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    exist = columns < CHANNELS
     WIDTH: tl.constexpr = 3 * CHANNELS if GATED else CHANNELS
     for start in range(first, end, TOKENS):
         tokens = (start + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
@@ -104,14 +112,13 @@ def _scan(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     DELTA_RULE: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    run, head = tl.program_id(0), tl.program_id(1)
-    first, end = tl.load(runs.starts + run), tl.load(runs.starts + run + 1)
-    rows, columns = tl.arange(0, KEYS)[:, None], tl.arange(0, BLOCK)[None, :]
-    columns += tl.program_id(2) * BLOCK
+    first, end, source = _this_run(runs)
+    head, rows = tl.program_id(1), tl.arange(0, KEYS)[:, None]
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     has_row, has_column = rows < KEY_SIZE, columns < VALUE_SIZE
     cells = runs.pages + START + (head * KEY_SIZE + rows) * VALUE_SIZE + columns
-    source, live = tl.load(runs.sources + run).to(tl.int64), has_row & has_column
-    state = tl.load(cells + source * runs.page_size, live & (source >= 0) & (first < end), 0)
+    live = has_row & has_column
+    state = tl.load(cells + source * runs.page_size, live & (source >= 0), 0)
 
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
     queries, values = head // (HEADS // KEY_HEADS) * KEY_SIZE + rows, head * VALUE_SIZE + columns
