@@ -110,7 +110,8 @@ def test_a_sequence_is_right_and_the_same_however_it_is_cut_and_batched(kernels,
     pages = case.pages(6)
     whole = case(kernels, pages, [(-1, range(TOKENS), {1: 0, 8: 1, 12: 2})])
     close(whole, case.oracle(), 1e-4)
-    assert pages[3:].isnan().all() and pages[:, case.page_size :].isnan().all()
+    assert pages[3:].isnan().all()
+    assert pages[:, case.page_size :].isnan().all()
     kept = pages[:3].clone()
 
     # Two runs share a snapshot, one is empty, and one overwrites its source before its end.
