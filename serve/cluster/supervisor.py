@@ -91,7 +91,10 @@ class Supervisor:
                 raise StartupError(self.failure)
             firsts = [replica.first for replica in self._replicas if replica.first]
         logger.info("Running on %s", firsts[0].footprint.arithmetic)
-        return min((first.capacity for first in firsts), key=lambda capacity: capacity.num_blocks)
+        least = min((first.capacity for first in firsts), key=lambda capacity: capacity.num_blocks)
+        if pages := least.num_pages:
+            logger.info("Recurrent state: %d pages, for %d sequences", pages, least.max_num_seqs)
+        return least
 
     @property
     def trouble(self) -> str | None:

@@ -13,10 +13,11 @@ _FEWEST_PAGES = 3  # a sequence's own, the snapshot that it resumes from, and th
 
 
 class Demand(NamedTuple):
-    """The size of a block or of a page on one rank, which may be 0, and how many are of use."""
+    """The size of a block or of a page on one rank, which may be 0, and how many are wanted."""
 
     size: int
-    most: int
+    most: int  # more would be of no use
+    least: int = 1  # these come before any share, if they fit
 
 
 class Memory:
@@ -64,7 +65,10 @@ class Memory:
             )
         num_pages = pages.most
         if pages.size:
-            for_pages = budget - max(blocks.size, min(budget // 2, for_blocks))
+            asked = blocks.size * blocks.least
+            if asked + _FEWEST_PAGES * pages.size > budget:
+                asked = blocks.size
+            for_pages = budget - max(asked, min(budget // 2, for_blocks))
             num_pages = min(num_pages, max(_FEWEST_PAGES, for_pages // pages.size))
         left = budget - num_pages * pages.size
         return left // blocks.size if blocks.size else blocks.most, num_pages

@@ -118,8 +118,9 @@ class Worker:
         most_needed = capacity.max_num_seqs * capacity.blocks_for(model.max_length)
         groups = len(capacity.windows)  # tokens need a block of each
         most_pages = _PAGES_PER_SLOT * capacity.max_num_seqs + _SPARE_PAGES
+        one_context = capacity.blocks_for(self._config.max_model_len or 1)
         per_group, pages = self._memory.divide(
-            Demand(groups * self._footprint.block_bytes, most_needed),
+            Demand(groups * self._footprint.block_bytes, most_needed, one_context),
             Demand(self._footprint.page_bytes, most_pages if capacity.num_pages else 0),
         )
         return replace(self._footprint, num_blocks=groups * per_group, num_pages=pages)
