@@ -21,6 +21,17 @@ class RequestError(ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """A request needs more tokens than one sequence can have."""
+
+    def __init__(self, message: str, param: str, needed: int | None, limit: int) -> None:
+        super().__init__(message, param)
+        self.needed, self.limit = needed, limit  # a vast prompt is refused without being counted
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.param, self.needed, self.limit)
+
+
 class OverloadedError(RequestError):
     """A request was refused because a queue is full. It may be sent again later."""
 

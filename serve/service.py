@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from serve.config import Config
+from serve.core.commands import EngineCommand, SetState
 from serve.engine.stats import Stats
 from serve.errors import RequestError
+from serve.fingerprint import Fingerprint
 from serve.models.description import describe_model
 from serve.rollouts import Rollouts
 from serve.text.frontend import Frontend
@@ -28,8 +30,10 @@ class Service:
             model = describe_model(config)
             self._engine.load(model)
             tokenizer = Tokenizer(Path(model.folder))
-            self.frontend = Frontend(config, model, tokenizer, self._engine.wait_until_ready())
-            self.rollouts = Rollouts(config, model, self._engine.control)
+            capacity = self._engine.wait_until_ready()
+            self.frontend = Frontend(config, model, tokenizer, capacity)
+            self.fingerprint = Fingerprint(config, model, capacity, self._engine.arithmetic)
+            self.rollouts = Rollouts(config, model, self._control)
             self.tracker = RequestTracker(self._engine)
             threading.Thread(target=self._poll, name="lockstep-updates", daemon=True).start()
         except BaseException:
@@ -63,6 +67,11 @@ class Service:
         self._engine.close()
         self.frontend.close()
         self.rollouts.close()
+
+    def _control(self, command: EngineCommand) -> None:
+        if isinstance(command, SetState):
+            self.fingerprint.follow(command.state.model)
+        self._engine.control(command)
 
     def _poll(self) -> None:
         try:

@@ -34,6 +34,12 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=60)
 
     @property
+    def anthropic(self):
+        import anthropic  # it is slow to import, and few tests need it
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0, timeout=60)
+
+    @property
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from serve import LLM, SamplingParams
-from serve.core import engine_core
+from serve.core import code_digest, engine_core
 from serve.engine.cache.disk_tier import DiskTier
 from tests.checkpoints import answer, load_oracle, random_prompt, save_model
 
@@ -69,10 +69,10 @@ def test_a_prefix_outlasts_a_restart_unless_something_that_shapes_it_changes(
 
 @pytest.mark.parametrize("changed", ["models/layers/attention.py", "kernels/cpu/_rebuilt.so"])
 def test_a_change_of_layers_or_kernels_misses_by_itself(tiny, tmp_path, monkeypatch, changed):
-    package = shutil.copytree(engine_core._PACKAGE, tmp_path / "serve")
+    package = shutil.copytree(code_digest._PACKAGE, tmp_path / "serve")
     after_restart(tiny, tmp_path)
-    monkeypatch.setattr(engine_core, "_PACKAGE", package)
-    monkeypatch.setattr(engine_core, "_code_digest", engine_core._code_digest.__wrapped__)
+    monkeypatch.setattr(code_digest, "_PACKAGE", package)
+    monkeypatch.setattr(engine_core, "code_digest", code_digest.code_digest.__wrapped__)
     assert after_restart(tiny, tmp_path)[0] == 192
     with (package / changed).open("a") as file:
         file.write("#")

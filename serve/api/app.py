@@ -5,18 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastapi import FastAPI, HTTPException
+from fastapi import APIRouter, FastAPI, HTTPException, params
+from fastapi.routing import APIRoute
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve.api.admission import Admission
+from serve.api.anthropic.routes import anthropic_routes
 from serve.api.connections import ConnectionLimit
-from serve.api.errors import error_response, handle_errors
+from serve.api.errors import handle_errors, send_error
+from serve.api.jobs import ServedModel
 from serve.api.metrics import HttpCounts, Metrics
 from serve.api.middleware import LimitBody, LimitOpenRequests, RequestLog, RequireKey
 from serve.api.openai.routes import openai_routes
 from serve.api.operator_routes import operator_routes
 from serve.api.probes import PROBE_PATHS, Lifecycle, probe_routes
+from serve.api.responses.routes import responses_routes
 from serve.api.rollout_routes import rollout_routes
 from serve.service import Service
 
@@ -35,6 +39,7 @@ class AppOptions:
     max_request_bytes: int
     max_num_queued_reqs: int
     enable_rollout_control: bool
+    response_store_bytes: int = 0
 
 
 class App:
@@ -45,7 +50,7 @@ class App:
         self._options, self._connections = options, connections
         self._errors: Counter[int] = Counter()  # replies, by status
         self._loaded = asyncio.Event()
-        self._routes = self._probes_only()
+        self._routes = _assemble([probe_routes(self.lifecycle)])
         self._entry = self._with_middleware(self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,15 +64,18 @@ class App:
         metrics = Metrics(service, admission, self.lifecycle, http, options.model_names[0])
         service.tracker.observers.append(metrics)
 
-        routes = self._probes_only()
-        routes.include_router(
-            openai_routes(service, options.model_names),
-            dependencies=admission.dependencies(),
-        )
-        routes.include_router(operator_routes(metrics))
+        model = ServedModel(service.frontend, service.fingerprint, options.model_names)
+        tracker = service.tracker
+        apis = [
+            openai_routes(model, tracker),
+            responses_routes(model, tracker, options.api_keys, options.response_store_bytes),
+            anthropic_routes(model, tracker),
+        ]
+        others = [probe_routes(self.lifecycle), operator_routes(metrics)]
         if options.enable_rollout_control:
-            routes.include_router(rollout_routes(service))
-        self._routes, self.lifecycle.service = routes, service
+            others.append(rollout_routes(service))
+        self._routes = _assemble(others, apis, admission.dependencies())
+        self.lifecycle.service = service
         return metrics
 
     def stop_waiting(self) -> None:
@@ -79,20 +87,8 @@ class App:
             await self._loaded.wait()
             if not self.lifecycle.service:
                 refusal = HTTPException(503, self.lifecycle.failure)
-                return await error_response(refusal)(scope, receive, send)
+                return await send_error(refusal, scope, receive, send)
         return await self._routes(scope, receive, send)
-
-    def _probes_only(self) -> FastAPI:
-        # The documentation pages would load scripts from another host.
-        routes = FastAPI(
-            title="Lockstep",
-            docs_url=None,
-            redoc_url=None,
-            telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        )
-        handle_errors(routes)
-        routes.include_router(probe_routes(self.lifecycle))
-        return routes
 
     def _with_middleware(self, app: ASGIApp) -> ASGIApp:
         """From the inside out. All of it wraps FastAPI, so that a 500 gets its headers too."""
@@ -105,8 +101,40 @@ class App:
             app = CORSMiddleware(
                 app,
                 allow_origins=options.allowed_origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "X-Request-Id"],
             )
         return RequestLog(app, _OPEN_PATHS, self._errors)
+
+
+def _assemble(
+    routers: Sequence[APIRouter],
+    apis: Sequence[APIRouter] = (),
+    admission: Sequence[params.Depends] = (),
+) -> FastAPI:
+    # The documentation pages would load scripts from another host.
+    app = FastAPI(
+        title="Lockstep",
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    handle_errors(app)
+    for api in apis:
+        app.include_router(api, dependencies=admission)
+    for router in routers:
+        app.include_router(router)
+    listed = ", ".join(
+        f"{method} {route.path_format}"
+        for router in (*apis, *routers)
+        for route in router.routes
+        if isinstance(route, APIRoute)
+        for method in sorted(set(route.methods or ()) - {"HEAD"})
+    )
+
+    async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
+        raise HTTPException(404, f"There is no route {scope['path']:.200}. There are {listed}.")
+
+    app.router.default = not_found
+    return app

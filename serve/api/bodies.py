@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import anyio
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, GetPydanticSchema, model_validator
 
 from serve.api.admission import LARGE_BODY_BYTES
 from serve.errors import RequestError
@@ -18,6 +18,7 @@ MAX_FIELDS = 1000  # pydantic holds the GIL while it gathers those that it does 
 T = TypeVar("T")
 # Without fail_fast, a million bad items would each get an error, in one call that holds the GIL.
 Items = Annotated[list[T], Field(fail_fast=True)]
+ToolName = Annotated[str, Field(pattern=r'^[^"\\\x00-\x1f]+$')]  # it stands in JSON with no escapes
 
 
 class Schema(BaseModel):
@@ -31,6 +32,24 @@ class Schema(BaseModel):
         if len(data) > MAX_FIELDS:
             raise ValueError(f"an object has {len(data):,} fields but the limit is {MAX_FIELDS:,}")
         return {name: value for name, value in data.items() if value is not None}
+
+
+def by_type(default: str | None = None) -> GetPydanticSchema:
+    """Annotates schemas that a `type` tells apart. An error then names the type that was sent."""
+
+    def add_default(data: Any) -> Any:
+        untyped = isinstance(data, dict) and data.get("type") is None
+        return data | {"type": default} if untyped and default else data
+
+    tagged = Field(discriminator="type"), BeforeValidator(add_default)
+    return GetPydanticSchema(
+        lambda kinds, handler: handler.generate_schema(Annotated[kinds, *tagged])
+    )
+
+
+def text_as(expand: Callable[[str], object]) -> BeforeValidator:
+    """Annotates a field for which a string is a shorthand. A union would give two errors."""
+    return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
 
 
 class ThreadedBodyRoute(APIRoute):

@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from serve.api.encoding import Pieces
+from serve.api.errors import error_response
 from serve.errors import EngineError, RequestError
 from serve.outputs import RequestOutput
 
@@ -50,9 +51,6 @@ class Reply(Protocol):
     def body(self, outputs: Sequence[RequestOutput]) -> Pieces:
         """From the final output of each prompt."""
 
-    def error_response(self, error: Exception) -> Response:
-        """In place of the body."""
-
     def events(self, index: int, output: RequestOutput) -> Pieces:
         """From an output that has only what is new."""
 
@@ -79,15 +77,15 @@ class Delivery(Response):
             if self._reply.streams:
                 await self._stream(send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._whole(scope["path"]))(scope, receive, send)
             tasks.cancel_scope.cancel()
 
-    async def _whole(self) -> Response:
+    async def _whole(self, path: str) -> Response:
         try:
             return await whole_body(self._reply, self._outputs, json_response)
         except Exception as error:
             _log_if_unexpected(error)
-            return self._reply.error_response(error)
+            return error_response(error, path)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})

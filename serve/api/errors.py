@@ -1,4 +1,4 @@
-"""The status of each error, and its body in OpenAI's shape, which the whole server uses."""
+"""The status of each error, and its body in Anthropic's shape on its routes, else OpenAI's."""
 
 import json
 from typing import Any
@@ -8,22 +8,47 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from serve.errors import EngineError, OverloadedError, RequestError, UnavailableError
+from serve.errors import (
+    ContextLengthError,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
+
+MESSAGES_PATH = "/v1/messages"
 
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class UnknownModelError(RequestError):
     """A request names a model that is not served here."""
 
 
+class UnknownResponseError(RequestError):
+    """A request builds on a response that is not in the store."""
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """The status, and the body in OpenAI's shape."""
     status, message, param, code = 500, str(error), None, None
     match error:
         case UnknownModelError():
             status, param, code = 404, "model", "model_not_found"
+        case UnknownResponseError():
+            status, param, code = 400, error.param, "previous_response_not_found"
+        case ContextLengthError():  # some clients know it by the code, and some by these words
+            status, param, code = 400, error.param, "context_length_exceeded"
+            message = f"This model's maximum context length is {error.limit} tokens. {error}"
         case OverloadedError():
             status, code = 429, _CODES[429]
         case RequestError():
@@ -42,8 +67,18 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe(error)
+    message = body["error"]["message"]
+    if isinstance(error, ContextLengthError):  # agents shorten their history on these words
+        counts = f"{error.needed} tokens > {error.limit} maximum. " if error.needed else ""
+        message = f"prompt is too long: {counts}{error}"
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(error: Exception, path: str) -> Response:
+    status, body = (describe_for_anthropic if path.startswith(MESSAGES_PATH) else describe)(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, OverloadedError):
         headers = {"Retry-After": "1"}
@@ -51,9 +86,13 @@ def error_response(error: Exception) -> Response:
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 
+async def send_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    await error_response(error, scope["path"])(scope, receive, send)
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     invalid = RequestError, RequestValidationError, ValidationError
     for kind in (*invalid, HTTPException, EngineError, Exception):
@@ -71,4 +110,8 @@ def _first_problem(error: RequestValidationError | ValidationError) -> tuple[str
         return f"{problem['msg']}.", None
     if not path:
         return "The body must be a JSON object, sent as Content-Type: application/json.", None
-    return f"{'.'.join(path)}: {problem['msg']}.", path[0]
+    said = problem["msg"]
+    if problem["type"] == "union_tag_invalid":
+        tag, known = problem["ctx"]["tag"], problem["ctx"]["expected_tags"]
+        said = f"the type {tag!r:.80} is not supported here. These are: {known}"
+    return f"{'.'.join(path)}: {said}.", path[0]

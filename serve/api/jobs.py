@@ -1,20 +1,33 @@
 """What a codec makes of a request, and how that becomes generations, for routes and batches."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import anyio
 
-from serve.api.delivery import Reply
+from serve.api.delivery import Delivery, Reply
 from serve.api.errors import UnknownModelError
 from serve.errors import RequestError
+from serve.fingerprint import Fingerprint, WeightVersions
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend
 from serve.text.generation import Generation
 from serve.text.turn import Turn
+from serve.tracker import RequestTracker
 
 MAX_REPLY_ENTRIES = 20_000_000
+_SEED_BITS = 52  # JavaScript's numbers hold no more than 53
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a reply says of how it was made, which is what it takes to make it again."""
+
+    model: str
+    seed: int  # the request's own, or one that was drawn for it
+    fingerprint: Callable[[WeightVersions], str | None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,35 +48,43 @@ class JobRequest(Protocol):
     """The validated body of a request to generate, in any API."""
 
     model: str | None
+    seed: int | None
 
     @property
     def num_sequences(self) -> int:
         """The places that it takes in the queue. It is asked on the event loop."""
 
-    def job(self, frontend: Frontend, model: str) -> Job:
+    def job(self, frontend: Frontend, origin: Origin) -> Job:
         """It runs in a thread, since it may render a template."""
 
 
 class ServedModel:
     """The model as clients know it: its names, and what it accepts of their requests."""
 
-    def __init__(self, frontend: Frontend, names: Sequence[str]) -> None:
-        self.frontend, self.names = frontend, names
+    def __init__(self, frontend: Frontend, fingerprint: Fingerprint, names: Sequence[str]) -> None:
+        self.frontend, self.names, self._fingerprint = frontend, names, fingerprint
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
             raise UnknownModelError(f"This server has {self.names[0]!r}, not {name[:200]!r}.")
 
+    async def respond(self, request: JobRequest, tracker: RequestTracker) -> Delivery:
+        generations, reply = await self.prepare(request)
+        return Delivery(reply, tracker.stream(generations))
+
     async def prepare(self, request: JobRequest) -> tuple[list[Generation], Reply]:
         """Everything that can be refused is refused here."""
         self.check_name(request.model)
-        job = await anyio.to_thread.run_sync(request.job, self.frontend, self.names[0])
-        generations = await self._generations(job, job.params)
+        seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
+        origin = Origin(self.names[0], seed, self._fingerprint.for_request())
+        job = await anyio.to_thread.run_sync(request.job, self.frontend, origin)
+        generations = await self._generations(job, job.params, seed)
         if (fewer := _affordable_tokens(job, generations)) is not None:
-            generations = await self._generations(job, replace(job.params, max_tokens=fewer))
+            params = replace(job.params, max_tokens=fewer)
+            generations = await self._generations(job, params, seed)
         return generations, job.reply
 
-    async def _generations(self, job: Job, params: SamplingParams) -> list[Generation]:
+    async def _generations(self, job: Job, params: SamplingParams, seed: int) -> list[Generation]:
         prompts = [
             {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
             | {"cache_salt": job.cache_salt}
@@ -74,6 +95,8 @@ class ServedModel:
             params,
             add_special_tokens=job.add_special_tokens,
             must_fit=job.must_fit,
+            cut_to_cache=not job.must_fit,
+            seed=seed,
             priority=job.priority,
             turn=job.turn,
             output_kind="delta" if job.reply.streams else "final",

@@ -13,6 +13,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -21,7 +22,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.api.admission import LARGE_BODY_BYTES
-from serve.api.errors import error_response
+from serve.api.errors import send_error
 from serve.api.nesting import check_nesting
 from serve.errors import RequestError
 
@@ -84,26 +85,32 @@ class RequestLog:
 
 @dataclass(frozen=True, slots=True)
 class RequireKey:
-    """Refuses every path but the open ones, so a new route is closed without being listed."""
+    """Refuses every path but the open ones, so a new route is closed without being listed.
+
+    Routes find the client's key in the scope, as `auth`.
+    """
 
     app: ASGIApp
     keys: Sequence[str]
     open_paths: Collection[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in self.open_paths or self._has_key(Headers(scope=scope)):
+        scope["auth"] = self._key(Headers(scope=scope))
+        if scope["auth"] or scope["path"] in self.open_paths:
             await self.app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-            await error_response(refusal)(scope, receive, send)
+            await send_error(refusal, scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _key(self, headers: Headers) -> str | None:
+        """Anthropic's clients may send both headers, one of them with a key for somewhere else."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = token.strip().encode()
-        return scheme.lower() == "bearer" and any(
-            hmac.compare_digest(offered, key.encode()) for key in self.keys
-        )
+        offered = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        for each, key in product(offered, self.keys):
+            if hmac.compare_digest(each.encode(), key.encode()):
+                return key
+        return None
 
 
 @dataclass(slots=True)
@@ -123,7 +130,7 @@ class LimitOpenRequests:
         if scope["path"] in self.uncounted_paths:
             await self.app(scope, receive, send)
         elif self.count >= self.limit:
-            await error_response(_full(f"{self.count:,} requests are open"))(scope, receive, send)
+            await send_error(_full(f"{self.count:,} requests are open"), scope, receive, send)
         else:
             self.count += 1
             try:
@@ -154,7 +161,7 @@ class LimitBody:
         except ClientDisconnect:
             pass
         except (HTTPException, RequestError) as error:
-            await error_response(error)(scope, receive, send)
+            await send_error(error, scope, receive, send)
         else:
             unread = chunks.copy()
 

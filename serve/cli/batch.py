@@ -100,7 +100,7 @@ def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: O
 
         # A full batch running, and another waiting to take its places.
         at_once = 2 * config.max_num_seqs * config.data_parallel_size
-        model = ServedModel(service.frontend, names)
+        model = ServedModel(service.frontend, service.fingerprint, names)
         progress = ProgressBar(worklist.total, worklist.answered)
         try:
             asyncio.run(run_batch(service, model, worklist.unanswered(), record, at_once))

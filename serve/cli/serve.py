@@ -1,4 +1,4 @@
-"""Serve a model over the OpenAI API."""
+"""Serve a model over OpenAI's and Anthropic's APIs."""
 
 import argparse
 import errno
@@ -27,6 +27,7 @@ _IDLE_CONNECTIONS = 4096  # allowed beside one for each place in the queue
 _OWN_DESCRIPTORS = 384  # for grammar compilers, and the files of old and new weights
 _STALLED_SECONDS = 120  # a client that takes no bytes for this long loses its place
 _PORT = checked(int, lambda port: 0 <= port <= 65535, "from 0 to 65535")
+_BYTES = checked(int, lambda size: size >= 0, "an integer from 0")
 _SECONDS = checked(float, lambda seconds: seconds >= 0, "a number from 0")
 
 
@@ -61,6 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=4096,
         metavar="N",
         help="most sequences running and waiting; more get 429 (default: %(default)s)",
+    )
+    add(
+        "--response-store-bytes",
+        type=_BYTES,
+        default=256 * 2**20,
+        metavar="N",
+        help="memory for the Responses API's stored responses; 0 keeps none (default: %(default)s)",
     )
     add(
         "--shutdown-timeout",
@@ -98,6 +106,7 @@ def run(arguments: argparse.Namespace) -> None:
             max_request_bytes=arguments.max_request_bytes,
             max_num_queued_reqs=arguments.max_num_queued_reqs,
             enable_rollout_control=arguments.enable_rollout_control,
+            response_store_bytes=arguments.response_store_bytes,
         )
         connections = claim_descriptors(
             options.max_num_queued_reqs + _IDLE_CONNECTIONS,

@@ -97,6 +97,11 @@ class Supervisor:
         return least
 
     @property
+    def arithmetic(self) -> list[str]:
+        """The back end and the precisions of each replica that has been ready."""
+        return [replica.first.footprint.arithmetic for replica in self._replicas if replica.first]
+
+    @property
     def trouble(self) -> str | None:
         """Why it cannot serve just now."""
         if self.failure or any(replica.run.ready for replica in self._replicas):

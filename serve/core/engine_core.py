@@ -1,13 +1,12 @@
 """An engine together with its workers, and the changes that concern both."""
 
 from dataclasses import replace
-from functools import cache, partial
-from hashlib import sha256
-from importlib import metadata
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from serve.config import Config
+from serve.core.code_digest import code_digest
 from serve.core.commands import (
     CheckUpdate,
     EngineCommand,
@@ -45,7 +44,6 @@ class _StepTokens(NamedTuple):
 
 _CPU_TOKENS, _GPU_TOKENS = _StepTokens(512, 128, 12, 4), _StepTokens(8192, 1024, 128, 128)
 _DEFAULT_DISK_GIB = 16
-_PACKAGE = Path(__file__).parents[1]
 
 
 class EngineCore:
@@ -167,30 +165,5 @@ class EngineCore:
         config, model = self._config, self._state.model
         layout = config.tensor_parallel_size, config.pipeline_parallel_size, config.block_size
         options = self.footprint.dtype, config.enable_expert_parallel, config.batch_invariant
-        arithmetic = _code_digest(), self.footprint.arithmetic
+        arithmetic = code_digest(), self.footprint.arithmetic
         return repr((arithmetic, model.spec, model.weights.stamp, layout, options))
-
-
-@cache
-def _code_digest() -> str:
-    """A hash of our source, our compiled kernels and the versions of the libraries that compute.
-
-    It takes all of the package, so that no change of arithmetic needs anyone to remember it.
-    """
-    # In a checkout, the compiled kernels are where pip put them.
-    installed = [
-        each.locate_file("serve") for each in metadata.distributions(name="lockstep-serve")
-    ]
-    files = {
-        path
-        for root in (_PACKAGE, *installed)
-        for pattern in ("*.py", "*.so")
-        for path in Path(str(root)).rglob(pattern)
-    }
-    hashes = sorted({sha256(path.read_bytes()).digest() for path in files})
-    versions = {
-        f"{name} {each.version}"
-        for name in ("torch", "triton", "numpy")
-        for each in metadata.distributions(name=name)
-    }
-    return sha256(repr((hashes, sorted(versions))).encode()).hexdigest()

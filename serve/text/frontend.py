@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
@@ -15,7 +16,7 @@ from typing import Any
 
 from serve.config import Config
 from serve.engine.requests import Capacity, Request, ThinkingBudget, TokenRules
-from serve.errors import RequestError
+from serve.errors import ContextLengthError, RequestError
 from serve.models.description import ModelDescription
 from serve.sampling_params import SamplingParams, number, token_ids
 from serve.text.chat_template import ChatTemplate
@@ -38,6 +39,8 @@ class PrepareOptions:
 
     add_special_tokens: bool = True  # a chat template writes its own
     must_fit: bool = False  # whether to refuse a max_tokens that the context would cut short
+    cut_to_cache: bool = False  # whether a small KV cache cuts it short too, instead of refusing
+    seed: int | None = None  # for parameters that have none; each later prompt takes the next
     priority: int = 0
     turn: Turn | None = None
     output_kind: OutputKind = "cumulative"
@@ -80,6 +83,7 @@ class Frontend:
         self.chat_template = ChatTemplate(tokenizer, config.chat_template)
         self.capacity = capacity
         self.max_length = model.max_length
+        self.longest_sequence = min(model.max_length, capacity.longest_sequence)  # that can run
         self.default_params = (
             read_sampling_defaults(folder)
             if config.generation_config == "auto"
@@ -152,8 +156,11 @@ class Frontend:
         caller, generations = next(self._callers), []
         priority = number("priority", call.priority, int, -(2**63), 2**63 - 1)
         for index, (prompt, shared) in enumerate(checked):
+            seed = shared.params.seed
+            if seed is None and call.seed is not None:
+                seed = call.seed + index
             with _naming_prompt(index, count):
-                requests = self._requests(prompt, shared, caller, priority)
+                requests = self._requests(prompt, shared, caller, priority, seed)
             name = call.request_id or str(requests[0].id)
             generations.append(
                 Generation(
@@ -169,7 +176,12 @@ class Frontend:
         return generations
 
     def _requests(
-        self, prompt: _CheckedPrompt, shared: _CheckedParams, caller: int, priority: int
+        self,
+        prompt: _CheckedPrompt,
+        shared: _CheckedParams,
+        caller: int,
+        priority: int,
+        seed: int | None,
     ) -> list[Request]:
         params, grammar = shared.params, shared.grammar.result() if shared.grammar else None
         ids = [next(self._sequence_ids) for _ in range(params.n)]
@@ -182,7 +194,7 @@ class Frontend:
                 id=id_,
                 prompt=prompt.tokens,
                 params=params,
-                seed=_sample_seed(params.seed, index),
+                seed=_sample_seed(seed, index),
                 max_tokens=prompt.max_tokens,
                 stop_token_ids=shared.stop_token_ids,
                 score_prompt=params.prompt_logprobs is not None and index == 0,
@@ -217,7 +229,7 @@ class Frontend:
             raise RequestError("The prompt is empty.", "prompt")
         if kept and len(tokens) > kept:
             text, tokens = None, tokens[-kept:]
-        max_tokens = self._max_tokens(len(tokens), params, call.must_fit)
+        max_tokens = self._max_tokens(len(tokens), params, call)
         self.check_vocabulary("prompt", tokens)
         return _CheckedPrompt(text, tokens, max_tokens, _short(str(parts.get("cache_salt") or "")))
 
@@ -226,14 +238,17 @@ class Frontend:
         if kept and kept <= self.max_length:
             return self.tokenizer.encode_tail(text, kept, add_special_tokens)
         if self.tokenizer.surely_exceeds(text, self.max_length):
-            raise self._too_long(f"over {self.max_length:,}")
+            raise self._too_long(None)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def _too_long(self, length: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {length} tokens but the context holds {self.max_length:,}. "
+    def _too_long(self, length: int | None) -> RequestError:
+        said = f"over {self.max_length:,}" if length is None else f"{length:,}"
+        return ContextLengthError(
+            f"The prompt has {said} tokens but the context holds {self.max_length:,}. "
             "Shorten it or set truncate_prompt_tokens.",
             "prompt",
+            length,
+            self.longest_sequence,
         )
 
     def _check_params(self, params: SamplingParams, turn: Turn | None) -> _CheckedParams:
@@ -281,7 +296,7 @@ class Frontend:
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens
         output = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        return max(1, min(self.max_length, self.capacity.longest_sequence) - output)
+        return max(1, self.longest_sequence - output)
 
     def _grammar(
         self, params: SamplingParams, turn: Turn | None, tags: Mapping[str, int]
@@ -306,30 +321,33 @@ class Frontend:
             )
         return self._compiler.submit(grammar)
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams, must_fit: bool) -> int:
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, call: PrepareOptions) -> int:
         room = self.max_length - prompt_length
         least = max(params.min_tokens, int(params.max_tokens != 0))
-        if must_fit:
+        if call.must_fit:
             least = params.max_tokens or least
         if room < 0:
-            raise self._too_long(f"{prompt_length:,}")
+            raise self._too_long(prompt_length)
         if room < least:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The request needs {prompt_length + least:,} tokens ({prompt_length:,} of them "
                 f"its prompt) but the context holds {self.max_length:,}. Shorten the prompt or "
                 "ask for fewer tokens.",
                 "max_tokens",
+                prompt_length + least,
+                self.longest_sequence,
             )
-        if params.max_tokens is None:
-            max_tokens = min(room, max(least, self.capacity.longest_sequence - prompt_length))
-        else:
-            max_tokens = min(room, params.max_tokens)
+        max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        if params.max_tokens is None or call.cut_to_cache:
+            max_tokens = min(max_tokens, max(least, self.longest_sequence - prompt_length))
         if prompt_length + max_tokens > self.capacity.longest_sequence:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The request needs {prompt_length + max_tokens:,} tokens ({prompt_length:,} of "
                 f"them its prompt) but the KV cache holds {self.capacity.longest_sequence:,}. "
                 "Shorten it, or raise kv_cache_memory_bytes.",
                 "prompt",
+                prompt_length + max_tokens,
+                self.longest_sequence,
             )
         return max_tokens
 
@@ -350,7 +368,9 @@ def _naming_prompt(index: int, count: int) -> Iterator[None]:
     except RequestError as error:
         if count == 1:
             raise
-        raise type(error)(f"Prompt {index}: {error}", error.param) from None
+        named = copy(error)  # that of a grammar is shared by all who use the grammar
+        named.args = (f"Prompt {index}: {error}",)
+        raise named from None
 
 
 @lru_cache(maxsize=1)  # the prompts of a request have the same

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import transformers
 
+from tests.api.scripted import TEMPLATE, ScriptedServer
 from tests.checkpoints import VOCAB_SIZE, save_model
 from tests.server import running_server
 
@@ -22,9 +23,25 @@ def server(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tagged(tiny, tmp_path_factory):
     """A tiny model with tokens for thoughts and calls, and more rows than it has tokens."""
-    folder = save_model(tmp_path_factory.mktemp("tagged"), vocab_size=VOCAB_SIZE + 40)
+    folder = tmp_path_factory.mktemp("tagged")
+    save_model(folder, vocab_size=VOCAB_SIZE + 40, max_position_embeddings=4096)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.add_tokens(["<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def agent_server(tagged):
+    """A real server whose model can think and call tools."""
+    with running_server(tagged, "--chat-template", TEMPLATE) as server:
+        yield server
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def scripted(tagged):
+    server = ScriptedServer(tagged)
+    yield server
+    server.frontend.close()

@@ -6,19 +6,21 @@ import shutil
 import sys
 import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import httpx
 import pytest
 from fastapi import FastAPI
 
 from serve.api import bodies, encoding, jobs
+from serve.api.anthropic.routes import anthropic_routes
 from serve.api.errors import handle_errors
 from serve.api.middleware import LimitBody
 from serve.api.openai import chat, completions, replies
 from serve.api.openai.routes import openai_routes
+from serve.api.responses.routes import responses_routes
 from serve.config import Config
 from serve.engine.requests import Capacity
+from serve.fingerprint import Fingerprint
 from serve.models.description import describe_model
 from serve.outputs import CompletionOutput, Logprob, RequestOutput
 from serve.text.frontend import Frontend
@@ -36,11 +38,13 @@ FEW_CALLS = 20_000
 class Server:
     """The routes, over a tracker for which every token is 5 and every position has `TOP`."""
 
-    def __init__(self, frontend):
-        self.frontend, self.started, self.closed = frontend, [], 0
+    def __init__(self, model):
+        self.model, self.started, self.closed = model, [], 0
         app = FastAPI()
         handle_errors(app)
-        app.include_router(openai_routes(SimpleNamespace(frontend=frontend, tracker=self), ["m"]))
+        app.include_router(openai_routes(model, self))
+        app.include_router(anthropic_routes(model, self))
+        app.include_router(responses_routes(model, self, [], 2**26))
         self.app = LimitBody(app, 2**23)
         self.calls = self.most_calls = 0  # on the event loop, between two of its polls
 
@@ -104,7 +108,9 @@ def warm_server(tiny, tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
     config = Config(str(folder))
     capacity = Capacity(CONTEXT // 16, 16, 4, 64)
-    server = Server(Frontend(config, describe_model(config), Tokenizer(folder), capacity))
+    model = describe_model(config)
+    frontend = Frontend(config, model, Tokenizer(folder), capacity)
+    server = Server(jobs.ServedModel(frontend, Fingerprint(config, model, capacity, []), ["m"]))
     for stream in (False, True):  # FastAPI and anyio set themselves up on first use
         server.post({"messages": HELLO, "max_tokens": 1, "stream": stream})
     return server
@@ -226,13 +232,13 @@ def test_too_large_a_reply_is_refused_before_it_runs(server, body, entries):
 )
 def test_large_evaluations_and_rollouts_are_admitted(server, fields):
     request = completions.CompletionRequest(**fields, return_token_ids=True)
-    generations, _ = asyncio.run(jobs.ServedModel(server.frontend, ["m"]).prepare(request))
+    generations, _ = asyncio.run(server.model.prepare(request))
     assert {each.requests[0].max_tokens for each in generations} == {fields["max_tokens"]}
 
 
 def test_a_chat_with_no_max_tokens_gets_as_many_as_its_reply_can_hold(server):
     request = chat.ChatRequest(**TOP_20, n=16)
-    [generation], _ = asyncio.run(jobs.ServedModel(server.frontend, ["m"]).prepare(request))
+    [generation], _ = asyncio.run(server.model.prepare(request))
     assert generation.requests[0].max_tokens == jobs.MAX_REPLY_ENTRIES // (16 * 21)
 
 

@@ -118,7 +118,7 @@ def test_echo_scores_every_token_as_transformers_does(server, tiny, max_tokens):
         best = [max(top.values()) for top in scores.top_logprobs[1:]]
         assert best == pytest.approx(rows.amax(dim=1).tolist(), abs=1e-2)
         assert len(scores.tokens) == len(scores.text_offset) == len(tokens)
-        assert "prompt_logprobs" not in choice.to_dict()
+        assert choice.to_dict()["prompt_logprobs"] is None
 
 
 def test_echo_streams_the_prompt_first_with_offsets_into_the_text(server):
@@ -130,7 +130,9 @@ def test_echo_streams_the_prompt_first_with_offsets_into_the_text(server):
         assert [x for part in parts for x in part.logprobs.token_logprobs] == scores.token_logprobs
         assert choice.text.startswith(fields["prompt"])
         for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
-            assert token in ("<s>", "</s>", "\ufffd") or choice.text.startswith(token, offset)
+            assert token.startswith(("<s>", "</s>", "bytes:")) or choice.text.startswith(
+                token, offset
+            )
 
 
 def test_a_long_echo_has_the_python_apis_logprobs_in_every_choice(server, llm):
@@ -207,7 +209,8 @@ def test_null_is_absent_in_every_optional_field(server):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"store": True},
+        {"regex": "a"},
+        {"grammar": "a", "json_schema": {}},
         {"modalities": ["audio"]},
         {"functions": [{"name": "f"}]},
         {"guided_json": {}},
@@ -245,7 +248,7 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
     ids = oracle.encode(text)
     assert post("tokenize", prompt=text, return_token_strs=True) == {
         "count": len(ids),
-        "max_model_len": 512,
+        "max_model_len": 400,
         "tokens": ids,
         "token_strs": oracle.convert_ids_to_tokens(ids),
     }
@@ -306,4 +309,7 @@ def test_an_unknown_model_or_route_is_not_found(server):
     with pytest.raises(openai.NotFoundError) as caught:
         chat(server, model="gpt-4")
     assert caught.value.code == "model_not_found"
-    assert httpx.get(f"{server.url}/v1/nothing").json()["error"]["message"] == "Not Found"
+    said = httpx.get(f"{server.url}/v1/nothing").json()["error"]["message"]
+    for path, methods in httpx.get(f"{server.url}/openapi.json").json()["paths"].items():
+        assert all(f"{method.upper()} {path}" in said for method in methods)
+    assert "POST /v1/messages," in said

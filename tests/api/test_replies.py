@@ -19,6 +19,7 @@ from serve.api.openai.chat import ChatRequest
 from serve.config import Config
 from serve.engine.requests import Capacity, TokenLogprobs, Update
 from serve.errors import RequestError, StartupError
+from serve.fingerprint import Fingerprint
 from serve.models.description import describe_model
 from serve.text import dialects
 from serve.text.chat_template import ChatTemplate
@@ -46,12 +47,14 @@ class Model:
         self.tokenizer, self.grammars = Tokenizer(folder), Grammars(self.description)
         capacity = Capacity(32, 16, 4, 64)
         self.frontend = Frontend(Config(str(folder)), self.description, self.tokenizer, capacity)
+        self.fingerprint = Fingerprint(Config(str(folder)), self.description, capacity, [])
+        self.served = ServedModel(self.frontend, self.fingerprint, ["m"])
 
     def prepare(self, sign="", after="", **fields):
         template = f"{{# {sign} #}}{CHAT_TEMPLATE}{after}"
         self.frontend.chat_template = ChatTemplate(self.tokenizer, template)
         request = ChatRequest(**{"messages": [{"role": "user", "content": "Hi"}]} | fields)
-        generations, reply = asyncio.run(ServedModel(self.frontend, ["m"]).prepare(request))
+        generations, reply = asyncio.run(self.served.prepare(request))
         return SimpleNamespace(generations=generations, reply=reply)
 
     def ids(self, text):

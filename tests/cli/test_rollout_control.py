@@ -85,6 +85,24 @@ def test_new_weights_answer_and_missing_ones_are_refused(server, roomy, tmp_path
     assert before != first_token() == oracle_logprobs(trained, PROMPT)[-1].argmax()
 
 
+def test_the_fingerprint_follows_the_weights_and_not_their_name(server, roomy, tmp_path):
+    def update(folder):
+        body = {"model_path": str(folder), "weight_version": "same"}
+        server.post("/update_weights_from_disk", json=body).raise_for_status()
+        return server.post(json=GREEDY).json()["system_fingerprint"]
+
+    trained = load_oracle(roomy)
+    trained.lm_head.weight.data[7, 3] += 1
+    trained.save_pretrained(tmp_path)
+    first = update(roomy)
+    with server.stream(ENDLESS) as response:
+        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line)
+        assert next(chunks)["system_fingerprint"] == first
+        assert update(tmp_path) not in (first, None)
+        assert next(c for c in chunks if c["system_fingerprint"] != first)["system_fingerprint"] is None
+    assert update(roomy) == first
+
+
 def test_speculation_shows_in_the_metrics(server):
     server.post(json=GREEDY | {"prompt": [5] * 20, "max_tokens": 30, "logit_bias": {5: 100}})
     accepted = wait_for(lambda: server.metric("spec_decode_num_accepted_tokens_total"))

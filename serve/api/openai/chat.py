@@ -7,10 +7,11 @@ from typing import Annotated
 from pydantic import Field
 
 from serve.api.encoding import Json
-from serve.api.jobs import Job
+from serve.api.jobs import Job, Origin
 from serve.api.openai.conversations import ConversationFields, ToolChoice, tool_use
 from serve.api.openai.replies import ChoicesReply, ChoiceWriter, ranked
 from serve.api.openai.schemas import GenerationRequest
+from serve.api.turns import open_turn
 from serve.errors import RequestError
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams
@@ -32,7 +33,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
-    def job(self, frontend: Frontend, model: str) -> Job:
+    def job(self, frontend: Frontend, origin: Origin) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         limit = self.max_completion_tokens
@@ -42,13 +43,12 @@ class ChatRequest(GenerationRequest, ConversationFields):
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         conversation = self.conversation()
-        prompt, template = frontend.chat_template.render_conversation(conversation)
         tools = tool_use(conversation, self.tool_choice, self.parallel_tool_calls)
-        turn = Turn.after(prompt, template, tools)
+        prompt, turn = open_turn(frontend, conversation, tools)
         return Job(
             prompts=[prompt],
             params=params,
-            reply=ChatReply(model, self, params, frontend.tokenizer, turn),
+            reply=ChatReply(origin, self, params, frontend.tokenizer, turn),
             must_fit=params.max_tokens is not None,
             turn=turn,
             cache_salt=self.cache_salt,
@@ -66,13 +66,13 @@ class ChatReply(ChoicesReply):
 
     def __init__(
         self,
-        model: str,
+        origin: Origin,
         request: ChatRequest,
         params: SamplingParams,
         tokenizer: Tokenizer,
         turn: Turn,
     ) -> None:
-        super().__init__(model, request, params, tokenizer)
+        super().__init__(origin, request, params, tokenizer)
         self._turn = turn
 
     def _writer(self, index: int, output: RequestOutput) -> ChoiceWriter:

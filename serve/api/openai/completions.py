@@ -7,7 +7,7 @@ from pydantic import StrictInt
 
 from serve.api.bodies import Items
 from serve.api.encoding import Json
-from serve.api.jobs import Job
+from serve.api.jobs import Job, Origin
 from serve.api.openai.replies import ChoicesReply, ChoiceWriter, logprobs_per_token, ranked
 from serve.api.openai.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprobs, RequestOutput
@@ -29,7 +29,7 @@ class CompletionRequest(GenerationRequest):
     def num_sequences(self) -> int:
         return len(self._prompts()) * super().num_sequences
 
-    def job(self, frontend: Frontend, model: str) -> Job:
+    def job(self, frontend: Frontend, origin: Origin) -> Job:
         scored = self.prompt_logprobs
         if self.echo and self.logprobs is not None:
             scored = max(self.logprobs, scored or 0)
@@ -37,7 +37,7 @@ class CompletionRequest(GenerationRequest):
         return Job(
             prompts=self._prompts(),
             params=params,
-            reply=CompletionReply(model, self, params, frontend.tokenizer),
+            reply=CompletionReply(origin, self, params, frontend.tokenizer),
             must_fit=self.max_tokens is not None,
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt,
@@ -57,9 +57,13 @@ class CompletionReply(ChoicesReply):
     request: CompletionRequest
 
     def __init__(
-        self, model: str, request: CompletionRequest, params: SamplingParams, tokenizer: Tokenizer
+        self,
+        origin: Origin,
+        request: CompletionRequest,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
     ) -> None:
-        super().__init__(model, request, params, tokenizer)
+        super().__init__(origin, request, params, tokenizer)
         if request.echo:
             scored = params.prompt_logprobs if params.logprobs is not None else None
             self.entries_per_prompt_token += 1 + logprobs_per_token(scored)
@@ -82,9 +86,17 @@ class CompletionReply(ChoicesReply):
         return {
             "tokens": array(names),
             "token_logprobs": array(logprobs),
-            "top_logprobs": array(self._top(entry) if entry else None for entry in entries),
+            "top_logprobs": array(map(self._top, tokens, entries)),
             "text_offset": array(offsets),
         }
+
+    def token_name(self, token: int, text: str) -> str:
+        """Part of a character goes by its bytes, as in OpenAI's completions."""
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            text = "bytes:" + "".join(
+                f"\\x{byte:02x}" for byte in self.tokenizer.partial_bytes(token)
+            )
+        return super().token_name(token, text)
 
     def _writer(self, index: int, output: RequestOutput) -> ChoiceWriter:
         if index not in self._starts:
@@ -105,10 +117,17 @@ class CompletionReply(ChoicesReply):
             fields["logprobs"] = self.table(tokens, output.prompt_logprobs, map(len, pieces), 0)
         return fields | {"text": text}
 
-    def _top(self, entry: Logprobs) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token, each in ranked(entry):  # of tokens that read alike, the likeliest is kept
-            top.setdefault(self.token_name(token, each.decoded_token), each.logprob)
+    def _top(self, chosen: int, entry: Logprobs | None) -> dict[str, float] | None:
+        """Of tokens that read alike, the chosen or else the likeliest keeps the name."""
+        if not entry:
+            return None
+        owners = {self.token_name(chosen, entry[chosen].decoded_token): chosen}
+        top = {}
+        for token, each in ranked(entry):
+            name = self.token_name(token, each.decoded_token)
+            top[name if owners.setdefault(name, token) == token else f"token_id:{token}"] = (
+                each.logprob
+            )
         return top
 
 

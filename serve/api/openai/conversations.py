@@ -4,17 +4,17 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from serve.api.bodies import Items, Schema
+from serve.api.bodies import Items, Schema, ToolName
 from serve.text.conversation import Conversation, Function, ToolUse
 
 
 class ChatMessage(Schema, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[dict[str, Any]] = ""
+    content: str | Items[str | dict[str, Any]] = ""
 
 
 class FunctionDefinition(Schema):
-    name: str = Field(pattern=r'^[^"\\\x00-\x1f]+$')  # it stands in JSON with no escapes
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False

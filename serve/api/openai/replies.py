@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Protocol
 
-from starlette.responses import Response
-
 from serve.api.encoding import STREAMED, WHOLE, Encoded, Json, Pieces
-from serve.api.errors import describe, error_response
+from serve.api.errors import describe
+from serve.api.jobs import Origin
 from serve.api.openai.schemas import GenerationRequest
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import SamplingParams
@@ -38,7 +37,11 @@ class ChoicesReply(ABC):
     chunk_object: str
 
     def __init__(
-        self, model: str, request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer
+        self,
+        origin: Origin,
+        request: GenerationRequest,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
     ) -> None:
         self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self.request, self.params, self.tokenizer = request, params, tokenizer
@@ -50,14 +53,13 @@ class ChoicesReply(ABC):
         self.entries_per_token = logprobs_per_token(params.logprobs)
         # Whether a token is news even while it has added no text.
         self.shows_tokens = request.return_token_ids or params.logprobs is not None
-        self._head: Json = {"id": self.id, "created": int(time.time()), "model": model}
-        self._chunk_head = self._head | {"object": self.chunk_object}
+        self._seed, self._fingerprint = origin.seed, origin.fingerprint
+        # Prompts that are alike must not get the same samples unless a seed asks for that.
+        self._seed_per_prompt = request.seed is None and request.num_sequences > params.n
+        self._head: Json = {"id": self.id, "created": int(time.time()), "model": origin.model}
+        self._head["seed"] = None if self._seed_per_prompt else origin.seed
+        self._set_fingerprint(origin.fingerprint(()))
         options = request.stream_options
-        if options.include_usage:
-            self._chunk_head["usage"] = None
-        # Most chunks differ only in their choice, so what comes before it is encoded once.
-        empty = b"".join(_event(self._chunk_head | {"choices": []}))
-        self._chunk_start = empty.removesuffix(_CHUNK_END)
         self._running_usage = options.include_usage and options.continuous_usage_stats
         self._opened = False
         self._writers: dict[int, ChoiceWriter | None] = {}  # None once the choice has ended
@@ -84,9 +86,6 @@ class ChoicesReply(ABC):
             choices += (Encoded(encode(choice)) for choice in self._choices(index, output))
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         return encode(self._head | body | self._opening(outputs[0]))
-
-    def error_response(self, error: Exception) -> Response:
-        return error_response(error)
 
     def events(self, index: int, output: RequestOutput) -> Pieces:
         choices: Iterator[Json] = self._choices(index, output)
@@ -116,7 +115,7 @@ class ChoicesReply(ABC):
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         """What the request has asked to be told of its prompt."""
-        fields: Json = {}
+        fields: Json = {} if self.streams else {"prompt_token_ids": None, "prompt_logprobs": None}
         if self.request.return_token_ids:
             fields["prompt_token_ids"] = self.encoder.array(output.prompt_token_ids)
         if self.request.prompt_logprobs is not None:
@@ -150,8 +149,19 @@ class ChoicesReply(ABC):
             if news.finish_reason:
                 self._writers[place] = None
             self._completion_tokens += len(news.token_ids)
+            if self._head["system_fingerprint"] and not self._fingerprint(news.weight_versions):
+                self._set_fingerprint(None)
             if fields := writer.write(news):
                 yield self._common_fields(place, news) | fields
+
+    def _set_fingerprint(self, value: str | None) -> None:
+        self._head["system_fingerprint"] = value
+        self._chunk_head = self._head | {"object": self.chunk_object}
+        if self.request.stream_options.include_usage:
+            self._chunk_head["usage"] = None
+        # Most chunks differ only in their choice, so what comes before it is encoded once.
+        empty = b"".join(_event(self._chunk_head | {"choices": []}))
+        self._chunk_start = empty.removesuffix(_CHUNK_END)
 
     def _common_fields(self, place: int, news: CompletionOutput) -> Json:
         fields: Json = {
@@ -162,6 +172,10 @@ class ChoicesReply(ABC):
         }
         if self.request.return_token_ids:
             fields["token_ids"] = self.encoder.array(news.token_ids)
+        elif not self.streams:
+            fields["token_ids"] = None
+        if self._seed_per_prompt:
+            fields["seed"] = self._seed + place // self.params.n
         if news.weight_versions not in ([], [("default", 0)]):
             fields["weight_versions"] = news.weight_versions
         return fields

@@ -1,20 +1,19 @@
 """The OpenAI API's routes, and vLLM's two for the tokenizer."""
 
 import time
-from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
 from pydantic import Field, StrictInt
 
 from serve.api.bodies import Items, Schema, ThreadedBodyRoute
-from serve.api.delivery import Delivery, json_response
+from serve.api.delivery import json_response
 from serve.api.encoding import WHOLE, Json
-from serve.api.jobs import JobRequest, ServedModel
+from serve.api.jobs import ServedModel
 from serve.api.openai.chat import ChatRequest
 from serve.api.openai.completions import CompletionRequest
 from serve.api.openai.conversations import ChatMessage, ConversationFields
 from serve.errors import RequestError
-from serve.service import Service
+from serve.tracker import RequestTracker
 
 
 class TokenizeRequest(ConversationFields):
@@ -30,14 +29,9 @@ class DetokenizeRequest(Schema):
     tokens: Items[StrictInt]
 
 
-def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
+def openai_routes(model: ServedModel, tracker: RequestTracker) -> APIRouter:
     router, created = APIRouter(route_class=ThreadedBodyRoute), int(time.time())
-    frontend = service.frontend
-    model = ServedModel(frontend, model_names)
-
-    async def generate(request: JobRequest) -> Response:
-        generations, reply = await model.prepare(request)
-        return Delivery(reply, service.tracker.stream(generations))
+    frontend = model.frontend
 
     def card(name: str) -> Json:
         return {
@@ -45,16 +39,16 @@ def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "lockstep",
-            "max_model_len": frontend.max_length,
+            "max_model_len": frontend.longest_sequence,
         }
 
     @router.post("/v1/completions")
     async def complete(request: CompletionRequest) -> Response:
-        return await generate(request)
+        return await model.respond(request, tracker)
 
     @router.post("/v1/chat/completions")
     async def chat(request: ChatRequest) -> Response:
-        return await generate(request)
+        return await model.respond(request, tracker)
 
     # These two are not async, so FastAPI runs them off the event loop.
     @router.post("/tokenize")
@@ -68,7 +62,7 @@ def openai_routes(service: Service, model_names: Sequence[str]) -> APIRouter:
         tokenizer = frontend.tokenizer
         tokens = tokenizer.encode(text, not request.messages if special is None else special)
         entries = WHOLE.array(map(tokenizer.entry, tokens)) if request.return_token_strs else None
-        body: Json = {"count": len(tokens), "max_model_len": frontend.max_length}
+        body: Json = {"count": len(tokens), "max_model_len": frontend.longest_sequence}
         body |= {"tokens": WHOLE.array(tokens), "token_strs": entries}
         return json_response(WHOLE.encode(body))
 

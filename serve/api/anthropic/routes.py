@@ -1,0 +1,28 @@
+"""The Messages API's routes."""
+
+from fastapi import APIRouter, Response
+
+from serve.api.anthropic.request import MessagesRequest, PromptFields
+from serve.api.bodies import ThreadedBodyRoute
+from serve.api.errors import MESSAGES_PATH
+from serve.api.jobs import ServedModel
+from serve.api.turns import open_turn
+from serve.tracker import RequestTracker
+
+
+def anthropic_routes(model: ServedModel, tracker: RequestTracker) -> APIRouter:
+    router = APIRouter(route_class=ThreadedBodyRoute)
+
+    @router.post(MESSAGES_PATH)
+    async def create_message(request: MessagesRequest) -> Response:
+        return await model.respond(request, tracker)
+
+    @router.post(f"{MESSAGES_PATH}/count_tokens")
+    def count_tokens(request: PromptFields) -> dict[str, int]:  # FastAPI gives it a thread
+        model.check_name(request.model)
+        conversation = request.conversation()
+        prompt, _ = open_turn(model.frontend, conversation, request.tool_use(conversation))
+        tokens = model.frontend.tokenizer.encode(prompt, add_special_tokens=False)
+        return {"input_tokens": len(tokens)}
+
+    return router

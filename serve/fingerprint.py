@@ -1,0 +1,105 @@
+"""A hash of all that decides a reply's bits, other than its request and its seed."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from datetime import date
+from hashlib import sha256
+from pathlib import Path
+
+from serve.checkpoints.weight_files import WeightFile
+from serve.config import Config
+from serve.core.code_digest import code_digest, library_versions
+from serve.engine.requests import Capacity
+from serve.models.description import ModelDescription
+
+WeightVersions = Sequence[tuple[str, int]]
+
+# Every other option is hashed, so a new one counts until it is known to make no difference.
+_OPTIONS_LEFT_OUT = frozenset(
+    {
+        *("model", "revision", "chat_template"),  # what they name is hashed instead
+        *("kv_cache_memory_bytes", "gpu_memory_utilization", "enable_prefix_caching"),
+        *("kv_offloading_size", "kv_cache_dir", "max_num_seqs", "max_num_batched_tokens"),
+        *("speculative_config", "enforce_eager", "data_parallel_size"),
+        *("distributed_executor_backend", "worker_timeout", "step_timeout"),
+    }
+)
+_TEXT_FILES = (
+    *("*config.json", "*tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "tekken.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+_TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "llguidance")
+_LARGEST_FILE_READ = 64 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _Weights:
+    digest: str
+    version: str
+
+
+class Fingerprint:
+    """A server's fingerprint, which follows its weights."""
+
+    def __init__(
+        self, config: Config, model: ModelDescription, capacity: Capacity, arithmetic: Iterable[str]
+    ) -> None:
+        names = sorted({option.name for option in fields(config)} - _OPTIONS_LEFT_OUT)
+        options = [(name, getattr(config, name)) for name in names]
+        texts = _texts(Path(model.folder), config.chat_template)
+        # A request with no limit gets LongRoPE's long factors if the cache could take it that far.
+        long_rope = model.spec.context.is_long(0, min(model.max_length, capacity.longest_sequence))
+        code = code_digest(), library_versions(_TEXT_LIBRARIES), sorted(set(arithmetic))
+        hashes = [sha256(text).digest() for text in texts]
+        self._fixed = _hash(code, model.spec, options, long_rope, hashes)
+        self._dated = any(b"strftime_now" in text for text in texts)  # prompts then hold the date
+        self._model, self._weights = model, _identify(model)
+
+    def follow(self, model: ModelDescription) -> None:
+        """Call it before the engine is given a model. It may read files."""
+        if model is not self._model:
+            self._model, self._weights = model, _identify(model)
+
+    def for_request(self) -> Callable[[WeightVersions], str | None]:
+        """Gives the fingerprint of a reply that starts now, from the versions that made its tokens.
+
+        That is None once an update has overtaken it, since no server would give that reply again.
+        """
+        weights = self._weights
+        value = f"fp_{_hash(self._fixed, weights.digest, self._dated and date.today())[:16]}"
+
+        def of_reply(versions: WeightVersions) -> str | None:
+            same = weights is self._weights and all(name == weights.version for name, _ in versions)
+            return value if same else None
+
+        return of_reply
+
+
+def _texts(folder: Path, chat_template: str | None) -> list[bytes]:
+    """The contents of the files that turn requests into tokens, and of the user's template."""
+    paths = sorted({path for pattern in _TEXT_FILES for path in folder.glob(pattern)})
+    texts = [path.read_bytes() for path in paths if path.is_file()]
+    if chat_template and os.path.isfile(chat_template):
+        return [*texts, Path(chat_template).read_bytes()]
+    return [*texts, (chat_template or "").encode()]
+
+
+def _identify(model: ModelDescription) -> _Weights:
+    files = model.weights.files + model.weights.patches
+    return _Weights(_hash(*map(_contents, files)), model.weight_version)
+
+
+def _contents(file: WeightFile) -> str:
+    """What stands for a file's contents. Reading all of a large one would hold up the start."""
+    stored = Path(file).resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # the hub's cache names a file by its SHA-256
+    if os.path.getsize(file) > _LARGEST_FILE_READ:
+        return sha256(file.sample()).hexdigest()
+    return sha256(Path(file).read_bytes()).hexdigest()
+
+
+def _hash(*values: object) -> str:
+    return sha256(ascii(values).encode()).hexdigest()
