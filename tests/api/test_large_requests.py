@@ -11,7 +11,7 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from serve.api import bodies, encoding, jobs
+from serve.api import bodies, encoding, jobs, turns
 from serve.api.anthropic.routes import anthropic_routes
 from serve.api.errors import handle_errors
 from serve.api.middleware import LimitBody
@@ -190,6 +190,22 @@ def test_the_loop_does_little_for_any_large_request(server, encoded, path, body)
     assert server.post(body, path).json().keys() & {"choices", "tokens", "prompt"}
     assert server.most_calls < FEW_CALLS
     assert max(encoded) < 100_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_the_loop_does_little_for_an_agents_large_request(
+    server, encoded, monkeypatch, path, stream
+):
+    written = threads_of(monkeypatch, turns.PartsReply, "events" if stream else "body")
+    kind = "function" if path == "/v1/responses" else "custom"
+    tools = [{"type": kind, "name": f"t{i}", "description": "a" * 9} for i in range(300)]
+    history = {"input" if path == "/v1/responses" else "messages": HELLO * 5000}
+    fields = {"tools": tools, "max_tokens": 3000, "stream": stream}
+    assert b"a" * 3000 in server.post(history | fields, path).content
+    assert server.most_calls < FEW_CALLS
+    assert max(encoded) < 10_000
+    assert written == {"thread": 1}
 
 
 def test_a_large_body_is_parsed_once_and_in_a_thread(server, monkeypatch):

@@ -1,5 +1,6 @@
 """A real server, driven by the official client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
@@ -31,6 +32,7 @@ def chat(server, **fields):
 def test_models_and_health(server):
     assert [model.id for model in server.client.models.list()] == [server.model]
     assert server.client.models.retrieve(server.model).id == server.model
+    assert server.client.models.retrieve(server.model).max_model_len == 400  # of a context of 512
     assert httpx.get(f"{server.url}/health").status_code == 200
 
 
@@ -173,6 +175,43 @@ def test_the_bytes_of_chat_tokens_join_into_the_content(server):
     assert joined.decode() == choice.message.content == "访问🌶"
 
 
+def test_every_alternative_has_a_key_of_its_own(server):
+    """The tiny model's likeliest tokens are often parts of characters."""
+    fields = {"logprobs": 20, "temperature": 0, "max_tokens": 9, "extra_body": {"min_tokens": 9}}
+    scores = complete(server, **fields).choices[0].logprobs
+    assert [len(top) for top in scores.top_logprobs] == [20] * 9
+    assert [top[t] for t, top in zip(scores.tokens, scores.top_logprobs, strict=True)] == (
+        scores.token_logprobs
+    )
+    assert sum(key.startswith("bytes:\\x") for key in scores.top_logprobs[0]) > 1
+
+
+def test_what_was_not_asked_for_is_null_as_in_vllm(server):
+    [choice], reply = complete(server).choices, chat(server, max_tokens=1)
+    for each in choice, reply:
+        assert each.prompt_logprobs is each.prompt_token_ids is None
+    assert choice.token_ids is reply.choices[0].token_ids is None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"grammar": 'root ::= "[7]"'},
+        {"json_schema": {"const": [7]}},
+        {"response_format": {"type": "json_object", "schema": {"const": [7]}}},
+        {"response_format": {"type": "json_schema", "schema": {"const": [7]}}},
+    ],
+)
+def test_llama_cpps_constraints_are_enforced(server, fields):
+    assert json.loads(chat(server, extra_body=fields).choices[0].message.content) == [7]
+
+
+def test_hints_change_nothing(server):
+    hints = {"store": True, "verbosity": "low", "stream_options": {"include_obfuscation": True}}
+    plain, hinted = (chat(server, seed=1, max_tokens=9, extra_body=each) for each in ({}, hints))
+    assert hinted.choices == plain.choices
+
+
 @pytest.mark.parametrize(("limit", "kept"), [(5, 5), (-1, 397)])
 def test_truncation_keeps_the_end_of_the_prompt(server, limit, kept):
     prompt = random_prompt(600)["prompt_token_ids"]
@@ -268,8 +307,9 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
 def test_a_request_that_cannot_fit_is_refused_with_both_numbers(
     server, stream, length, max_tokens, said
 ):
-    with pytest.raises(openai.BadRequestError, match=said):
+    with pytest.raises(openai.BadRequestError, match=said) as caught:
         complete(server, prompt=[5] * length, max_tokens=max_tokens, stream=stream)
+    assert caught.value.code == "context_length_exceeded"
     assert complete(server).choices
 
 

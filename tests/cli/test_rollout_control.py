@@ -99,7 +99,10 @@ def test_the_fingerprint_follows_the_weights_and_not_their_name(server, roomy, t
         chunks = (json.loads(line[6:]) for line in response.iter_lines() if line)
         assert next(chunks)["system_fingerprint"] == first
         assert update(tmp_path) not in (first, None)
-        assert next(c for c in chunks if c["system_fingerprint"] != first)["system_fingerprint"] is None
+        assert (
+            next(c for c in chunks if c["system_fingerprint"] != first)["system_fingerprint"]
+            is None
+        )
     assert update(roomy) == first
 
 
