@@ -73,7 +73,7 @@ def _assistant_message(parts: Sequence[Part]) -> Json:
                 for part in run
             ]
         else:
-            texts[kind].append("\n".join(part.text for part in run))
+            texts[kind].append("\n".join(filter(None, (part.text for part in run))))
     message: Json = {"role": "assistant", "content": "".join(texts["text"])}
     if thought := "".join(texts["thought"]):
         message["reasoning_content"] = thought

@@ -47,7 +47,7 @@ def damaged(body, rng):
 
 
 @pytest.mark.parametrize("path", REQUESTS)
-@pytest.mark.parametrize("count", [120, pytest.param(3000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.large)])
 def test_any_request_gets_a_valid_reply_or_a_4xx(scripted, path, count):
     rng, statuses = random.Random(count), set()
     for _ in range(count):

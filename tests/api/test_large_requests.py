@@ -201,7 +201,7 @@ def test_the_loop_does_little_for_an_agents_large_request(
     kind = "function" if path == "/v1/responses" else "custom"
     tools = [{"type": kind, "name": f"t{i}", "description": "a" * 9} for i in range(300)]
     history = {"input" if path == "/v1/responses" else "messages": HELLO * 5000}
-    fields = {"tools": tools, "max_tokens": 3000, "stream": stream}
+    fields = {"tools": tools, "tool_choice": {"type": "none"}, "max_tokens": 3000, "stream": stream}
     assert b"a" * 3000 in server.post(history | fields, path).content
     assert server.most_calls < FEW_CALLS
     assert max(encoded) < 10_000

@@ -68,7 +68,8 @@ def test_a_request_shaped_like_claude_codes_gets_a_valid_stream(server):
     assert kinds == ["message_start", *block * 3, "message_delta", "message_stop"]
     assert server.prompt == (
         "run system:Be brief.\nNo network.\nuser:<cwd>/src</cwd>\nGo.\n"
-        f"assistant:<think>Look first.</think>Looking.{call('run', cmd='ls')}{call('run', cmd='cat')}"
+        f"assistant:<think>Look first.</think>Looking.{call('run', cmd='ls')}"
+        f"{call('run', cmd='cat')}"
         "\ntool:a.txt\ntool:Error: Denied\nuser:Hurry.\nassistant:<think>"
     )
     counted = server.post(f"{PATH}/count_tokens?beta=true", CLAUDE_CODE).json()
@@ -81,7 +82,8 @@ def test_each_way_to_stop_has_its_reason(server):
     assert create(server, max_tokens=2).stop_reason == "max_tokens"
     stopped = create(server, stop_sequences=["four", " two"])
     assert (stopped.content[0].text, *summary(stopped)[1:3]) == ("one", "stop_sequence", " two")
-    full = create(server, messages=[{"role": "user", "content": "~" * 2028}])
+    server.says("~" * 99)
+    full = create(server, messages=[{"role": "user", "content": "~" * 2000}])
     assert full.stop_reason == "model_context_window_exceeded"
     assert full.usage.input_tokens + full.usage.output_tokens == 2048  # all of the KV cache
 

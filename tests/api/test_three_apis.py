@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import anthropic
 import openai
@@ -134,7 +135,7 @@ def test_ten_turns_are_the_same_through_each_api_and_come_from_the_cache(server)
         agent = kind(server, thinking_token_budget=5, seed=3, cache_salt=kind.__name__)
         turns = [agent.ask(must_call=index < 10) for index in range(11)]
         assert turns[0].cached_tokens == 0
-        for before, turn in zip(turns, turns[1:], strict=False):
+        for before, turn in pairwise(turns):
             assert turn.cached_tokens >= before.prompt_tokens // BLOCK * BLOCK
         loops.append(turns)
     assert loops[0] == loops[1] == loops[2]
