@@ -101,6 +101,7 @@ class MessagesAgent(Agent):
             tools=[find | {"input_schema": FIND["parameters"]}, NOW],
             tool_choice={"type": "tool", "name": "find"} if must_call else {"type": "auto"},
             max_tokens=200 if must_call else 30,
+            output_config={"effort": "high"},
             thinking={"type": "enabled", "budget_tokens": self.extra["thinking_token_budget"]},
             extra_body=self.extra | {"thinking_token_budget": None} | extra,
         ) as stream:
