@@ -15,7 +15,16 @@ from torch.nn import functional
 from serve.bench.ceilings import Ceilings, measure_ceilings
 from serve.config import Config
 from serve.kernels.activation import SWIGLU
-from serve.kernels.protocol import Batch, CacheShape, Draws, Kernels, Norm, QKNorm, Router
+from serve.kernels.protocol import (
+    AttentionOptions,
+    Batch,
+    CacheShape,
+    Draws,
+    Kernels,
+    Norm,
+    QKVOptions,
+    Router,
+)
 from serve.kernels.quantization import quantize
 from serve.kernels.selection import select_kernels
 from serve.workers.resources import thread_count
@@ -98,14 +107,16 @@ class Cases:
         """PyTorch is given contiguous keys and values, and its choice of flash attention."""
         kernels, sizes = self.kernels, self.sizes
         cache, whole, qkv, rope = self.paged(sequences, context)
-        kernels.rope_and_store(qkv, None, rope, cache, whole)
+        kernels.rope_and_store(qkv, cache, whole, QKVOptions(rope))
         batch = self.batch(whole.block_tables, count, context)
         queries = self.random(sequences * count, sizes.heads * sizes.head_size)
         q = queries.view(sequences, count, sizes.heads, -1).transpose(1, 2)
         k, v = self.random(2, sequences, sizes.kv_heads, context, sizes.head_size)
         return Case(
             f"attention, {sequences} x {count} of {context:,}",
-            lambda: kernels.attention(queries, cache, batch, sizes.head_size**-0.5, None),
+            lambda: kernels.attention(
+                queries, cache, batch, AttentionOptions(sizes.head_size**-0.5)
+            ),
             lambda: functional.scaled_dot_product_attention(
                 q, k, v, is_causal=count > 1, enable_gqa=True
             ),
@@ -129,7 +140,7 @@ class Cases:
         sizes = self.sizes
         cache, batch, qkv, rope = self.paged(1, rows)
         gains, rotated = self.random(sizes.head_size), sizes.heads + sizes.kv_heads
-        norm = QKNorm(gains.float(), gains.float(), 1e-6)
+        options = QKVOptions(rope, gains.float(), gains.float(), epsilon=1e-6)
         keys, values = self.random(2, rows, sizes.kv_heads, sizes.head_size)
 
         def pytorch() -> Tensor:
@@ -143,7 +154,7 @@ class Cases:
 
         return Case(
             f"QK norm + RoPE + KV write, {rows} rows",
-            lambda: self.kernels.rope_and_store(qkv, norm, rope, cache, batch),
+            lambda: self.kernels.rope_and_store(qkv, cache, batch, options),
             pytorch,
             flops=0,
             moved=2 * qkv.nbytes,

@@ -137,7 +137,7 @@ def test_layers_of_different_widths_draw_on_one_pool(hybrid):
     model = describe_model(config)
     spec = with_mixers(model.spec, [{}, {}, {"window": None, "kv_heads": 1}] * 2)
     groups, needs = group_layers(spec, 1), spec.cache_needs()
-    cache_ids = assign_caches(list(zip(needs, groups, strict=True)))
+    cache_ids = assign_caches(dict(enumerate(needs)), dict(enumerate(groups))).values()
     assert len(set(zip(cache_ids, groups, strict=True))) == 6 > len(set(cache_ids))
 
     def updates(**options):

@@ -9,8 +9,9 @@ from benchmarks.gpu.parts import Part, argument_parser, python, run
 SUITES = {
     "products": ("test_conformance", "triton and test_linear"),
     "quantized products": ("test_conformance", "triton and quantized"),
-    "attention": ("test_conformance", "triton and attention"),
-    "other kernels": ("test_conformance", "triton and not (test_linear or quantized or attention)"),
+    "attention": ("test_attention", "triton and not variant"),
+    "variants of attention": ("test_attention", "triton and variant"),
+    "other kernels": ("test_conformance", "triton and not (test_linear or quantized)"),
     "activations and routers": ("test_feed_forward", "triton"),
     "sampling": ("test_sampling", "triton"),
     "16-bit products": ("test_triton", "product"),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from serve.kernels.protocol import Batch, CacheShape, Kernels, Weight
+from serve.kernels.protocol import AttentionOptions, Batch, CacheShape, Kernels, Weight
 from serve.kernels.quantization import Quantized
 
 
@@ -47,23 +47,29 @@ def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
             flops = 2 * routing.experts.numel() * sum(m.outputs * m.inputs for m in matrices)
             used = len(routing.experts.unique())
             return Cost(kernel, flops, moved + used * sum(m.bytes for m in matrices))
-        case "attention", queries, cache, batch, *_:
-            pairs, keys = _attended(batch, arguments["window"], arguments.get("pinned", 0))
-            return Cost(kernel, 4 * pairs * queries.shape[1], moved + keys * _token_bytes(cache))
-        case "rope_and_store", qkv, _, rope, cache, *_:  # it reads only a few rows of the table
-            return Cost(kernel, 0, moved - rope.nbytes + len(qkv) * _token_bytes(cache))
+        case "linear_heads", x, (int() as heads, WeightSize() as weight), *_:
+            label = f"{kernel} {heads} x {weight.inputs} > {weight.outputs}"
+            flops = 2 * len(x) * heads * weight.outputs * weight.inputs
+            return Cost(label, flops, moved + heads * weight.bytes)
+        case "attention", _, cache, batch, options if isinstance(result, Tensor):
+            pairs, keys = _attended(batch, options)
+            depth = cache.head_size + cache.latent_size + cache.value_size  # of both products
+            flops = 2 * pairs * result.shape[1] // cache.value_size * depth
+            return Cost(kernel, flops, moved + keys * _token_bytes(cache))
+        case "rope_and_store", qkv, cache, _, options:
+            return Cost(kernel, 0, moved + bool(options.kv_parts) * len(qkv) * _token_bytes(cache))
     return Cost(kernel, 0, moved)
 
 
-def _attended(batch: Batch, window: int | None, pinned: int) -> tuple[int, int]:
+def _attended(batch: Batch, options: AttentionOptions) -> tuple[int, int]:
     """How many (query, key) pairs there are, and how many different keys."""
     starts = batch.query_starts.unique().cpu().numpy()  # without empty sequences
-    seen = batch.positions.cpu().numpy().astype(int) + 1
-    if window:
-        seen = seen.clip(max=window + pinned)
+    positions = batch.positions.cpu().numpy().astype(int)
+    near = positions % options.chunk if options.chunk else positions
+    seen = ((near + 1).clip(max=options.window) + options.pinned).clip(max=positions + 1)
     # Each query of a sequence sees one key that the queries before it did not.
     return int(seen.sum()), int(seen[starts[:-1]].sum()) + len(seen) - (len(starts) - 1)
 
 
 def _token_bytes(cache: CacheShape) -> int:
-    return 2 * cache.heads * cache.head_size * cache.dtype.itemsize
+    return cache.heads * (cache.head_size + cache.value_size) * cache.dtype.itemsize

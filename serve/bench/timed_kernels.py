@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -71,6 +71,10 @@ class TimedKernels:
             noting("gate_up", gate_ups), noting("down", downs), activation, biases
         )
         return self._describe(packed, tuple(matrices.values()))
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
+        description = len(weights), WeightSize.of(weights[0], self._inner)
+        return self._describe(self._inner.pack_heads(weights), description)
 
     def new_cache(self, shape: CacheShape) -> LayerCache:
         return self._describe(self._inner.new_cache(shape), shape)

@@ -58,13 +58,21 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
-    """The size and precision of one layer's KV cache."""
+    """The size and precision of one layer's KV cache.
+
+    With a `latent_size`, values are latents of that size, which serve as part of the keys too.
+    """
 
     blocks: int
     block_size: int
     heads: int
     head_size: int
     dtype: torch.dtype  # integers come with a scale for each key and each value of each head
+    latent_size: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +84,40 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class QKNorm:
-    """An RMSNorm of queries and keys, over each stretch that is as long as its weight."""
+class QKVOptions:
+    """How a token's row of [queries; keys; values] is laid out, and what is done to its heads.
 
-    query: Tensor  # float32
-    key: Tensor  # float32
-    epsilon: float
+    A norm is the weight of an RMSNorm, over each stretch that is as long as it: a head, or all.
+    A row of `rope` is n cosines and n sines. They turn element i of each head with element
+    i + n + `still_pairs`, and leave the others. All tensors are float32.
+    """
+
+    rope: Tensor | None
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    value_norm: Tensor | None = None  # always over a head
+    epsilon: float = 0.0
+    still_pairs: int = 0
+    query_scales: Tensor | None = None  # [positions]
+    query_tail: int = 0  # elements after each query head, which are passed on as they are
+    kv_parts: int = 2  # with 1 the keys as they come are the values too; with 0 nothing is cached
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionOptions:
+    """Which positions a query sees, and how it weighs them.
+
+    It sees those up to its own that are among the last `window` and in its own `chunk`, and the
+    first `pinned` besides. A block that lies in between may have passed to another sequence.
+    """
+
+    scale: float  # of the scores
+    window: int | None = None
+    pinned: int = 0
+    chunk: int | None = None
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads], float32: the score of one more key, whose value is 0
+    gated: bool = False  # each query head has a tail, whose sigmoid multiplies its result
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,6 +292,12 @@ class ProductKernels(Protocol[LinearT]):
     def logits(self, hidden: Tensor, head: LinearT) -> Tensor:
         """`linear` with a float32 result."""
 
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[LinearT]:
+        """Take a host weight for each head, and pack them in any number of pieces."""
+
+    def linear_heads(self, x: Tensor, weights: Sequence[LinearT], kept: int) -> Tensor:
+        """Keep the first `kept` elements of each head, and multiply the rest by its own weight."""
+
 
 class AttentionKernels(Protocol[CacheT]):
     """Keeps keys and values in blocks, and attends to them."""
@@ -269,27 +311,20 @@ class AttentionKernels(Protocol[CacheT]):
         """Views of all its memory, each as [blocks, bytes] of uint8, to save and restore blocks."""
 
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: CacheT, batch: Batch
+        self, qkv: Tensor, cache: CacheT, batch: Batch, options: QKVOptions
     ) -> Tensor:
-        """Normalise and rotate queries and keys, cache the keys and values, return the queries.
+        """Normalise and rotate the heads, cache the keys and values, and return any queries.
 
-        `qkv` is spent. A row of `rope` is n cosines and n sines, in float32. They turn element i
-        of each head with element i + n, and leave what lies beyond 2n. A value that is not finite
-        is stored as 0, or it would reach earlier tokens through their zero weights.
+        `qkv` is spent. A value that is not finite is stored as 0, or it would reach earlier tokens
+        through their zero weights.
         """
 
     def attention(
-        self,
-        queries: Tensor,
-        cache: CacheT,
-        batch: Batch,
-        scale: float,
-        window: int | None,
-        pinned: int = 0,
+        self, queries: Tensor, cache: CacheT, batch: Batch, options: AttentionOptions
     ) -> Tensor:
-        """Attend to positions up to each query's own: the last `window`, and the first `pinned`.
+        """Each query head's mixture of values.
 
-        A block that lies between the two may have passed to another sequence.
+        If those are latents, a head has a tail, whose product with a latent adds to the score.
         """
 
 

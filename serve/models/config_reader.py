@@ -12,7 +12,7 @@ from serve.kernels.activation import SWIGLU, Activation
 from serve.models.layers.attention import AttentionSpec, QKNormSpec
 from serve.models.layers.mixture import MixtureSpec, RouterSpec
 from serve.models.layers.mlp import MLPSpec
-from serve.models.rope import Context, read_context, read_rope
+from serve.models.rope import Context, Rope, read_context, read_rope
 from serve.models.spec import LayerSpec, ModelSpec, Multipliers, NormSpec
 
 ModelConfig: TypeAlias = Any  # transformers' class for one family, each with fields of its own
@@ -112,30 +112,47 @@ def read_attention(
     qk_norm: QKNormSpec | None = None,
     scale: float | None = None,
     partial_rotary: bool = False,
+    rope: bool = True,
 ) -> AttentionSpec:
     """Layer `index` has the `window` unless the config's `layer_types` says that it is full."""
+    kinds = getattr(config, "layer_types", None)
+    kind = kinds[index] if kinds else "sliding_attention"
+    if kind not in ("full_attention", "sliding_attention", "chunked_attention"):
+        raise StartupError(f"The layer type {kind!r} is not supported.")
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[index]
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if heads % kv_heads:
         raise StartupError(f"num_key_value_heads ({kv_heads}) does not divide the {heads} heads.")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rope = config.rope_parameters
-    rotary_share = rope.get("partial_rotary_factor") or 1
-    if rotary_share != 1 and not partial_rotary:
-        raise StartupError(f"partial_rotary_factor is not supported in {config.model_type}.")
-    kinds = getattr(config, "layer_types", None)
-    if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
-        raise StartupError(f"The layer type {kinds[index]!r} is not supported.")
     return AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
         scale=head_size**-0.5 if scale is None else float(scale),
-        rope=read_rope(rope, int(head_size * rotary_share), config.max_position_embeddings),
+        rope=_read_layer_rope(config, kind, head_size, partial_rotary) if rope else None,
         qk_norm=qk_norm,
         qkv_bias=qkv_bias,
         output_bias=output_bias,
-        window=None if kinds and kinds[index] == "full_attention" else window or None,
+        window=window if window and kind == "sliding_attention" else None,
+        chunk=_read_chunk(config) if kind == "chunked_attention" else None,
     )
+
+
+def _read_layer_rope(config: ModelConfig, kind: str, head_size: int, partial: bool) -> Rope:
+    parameters = config.rope_parameters.get(kind) or config.rope_parameters
+    share = parameters.get("partial_rotary_factor") or 1
+    if parameters.get("rope_type") == "proportional":  # its pairs span the whole head
+        share = 1
+    if share != 1 and not partial:
+        raise StartupError(f"partial_rotary_factor is not supported in {config.model_type}.")
+    return read_rope(parameters, int(head_size * share), config.max_position_embeddings)
+
+
+def _read_chunk(config: ModelConfig) -> int:
+    if not (size := getattr(config, "attention_chunk_size", None)):
+        raise StartupError("The layer type 'chunked_attention' needs an attention_chunk_size.")
+    return int(size)
 
 
 def read_activation(name: str, gated: bool = True) -> Activation:

@@ -9,6 +9,7 @@ from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.errors import StartupError
 from serve.models.families import FAMILIES, read_spec
+from serve.models.sharding import possible_cuts
 from serve.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -72,9 +73,10 @@ def _check_layout(spec: ModelSpec, config: Config) -> None:
     expert_parallel = config.enable_expert_parallel
     if expert_parallel and not any(part.has_experts for part in parts):
         raise StartupError(f"enable_expert_parallel needs experts, and {config.model} has none.")
+    stages, apart = len(possible_cuts(spec)), "runs of layers that share no KV with each other"
     for option, (most, unit) in {
         "tensor_parallel_size": min(part.rank_limit(expert_parallel) for part in parts),
-        "pipeline_parallel_size": (len(spec.layers), "layers"),
+        "pipeline_parallel_size": (stages, "layers" if stages == len(spec.layers) else apart),
     }.items():
         if (size := getattr(config, option)) > most:
             raise StartupError(

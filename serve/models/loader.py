@@ -13,13 +13,13 @@ from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
 from serve.kernels.activation import Activation
-from serve.kernels.protocol import ExpertBiases, Experts, Linear, Norm, QKNorm, Router, Weight
+from serve.kernels.protocol import ExpertBiases, Experts, Linear, Norm, Router, Weight
 from serve.kernels.quantization import quantize
 from serve.models.description import ModelDescription
 from serve.models.families import FAMILIES
 from serve.models.layers.mixture import Layout, MixtureSpec, RouterSpec
 from serve.models.mesh import Mesh
-from serve.models.rope import Rope
+from serve.models.rope import PositionScale, Rope
 from serve.models.sharding import Projection, Share, split_features
 from serve.models.spec import NormSpec
 
@@ -34,6 +34,8 @@ class Packer(Protocol):
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None
     ) -> Linear: ...
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]: ...
 
     def pack_experts(
         self,
@@ -67,7 +69,7 @@ class Loader:
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS[config.quantization]
         self._model, self._packer = model, packer
-        self._rope_tables: dict[Rope, Tensor] = {}
+        self._tables: dict[Rope | PositionScale, Tensor] = {}
 
     @classmethod
     def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh, dtype: str) -> Self:
@@ -136,16 +138,26 @@ class Loader:
         weight = self.vector(f"{prefix}.weight", size or self.hidden.size) + spec.offset
         return Norm(weight * scale, spec.epsilon)
 
-    def qk_norm(self, prefix: str, query_size: int, key_size: int, epsilon: float) -> QKNorm:
-        query = self.vector(f"{prefix}.q_norm.weight", query_size)
-        return QKNorm(query, self.vector(f"{prefix}.k_norm.weight", key_size), epsilon)
+    def ones(self, size: int) -> Tensor:
+        return torch.ones(size, device=self._packer.device)
+
+    def heads(self, weights: Tensor) -> Sequence[Linear]:
+        """A matrix for each head, from [heads, outputs, inputs]. They keep at least 8 bits."""
+        matrices = weights.to(self.dtype).contiguous()
+        return self._packer.pack_heads([quantize(w, 8) if self.bits else w for w in matrices])
+
+    def scale_table(self, scale: PositionScale) -> Tensor:
+        if scale not in self._tables:
+            table = scale.table(self._model.max_length)
+            self._tables[scale] = torch.from_numpy(table).to(self._packer.device)
+        return self._tables[scale]
 
     def rope_table(self, rope: Rope) -> Tensor:
         """Layers that rotate alike share one table."""
-        if rope not in self._rope_tables:
+        if rope not in self._tables:
             table = rope.table(self._model.max_length, self._model.spec.context.short_length)
-            self._rope_tables[rope] = torch.from_numpy(table).to(self._packer.device)
-        return self._rope_tables[rope]
+            self._tables[rope] = torch.from_numpy(table).to(self._packer.device)
+        return self._tables[rope]
 
     def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
         """From tensors of its own, or from one that holds all the experts."""
@@ -196,6 +208,9 @@ class _Discard:
         self, weight: Weight, bias: Tensor | None, activation: Activation | None
     ) -> Linear:
         return Linear(None)
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
+        return ()
 
     def pack_experts(
         self,

@@ -41,6 +41,13 @@ class Rope:
     amplitude: float = 1.0
     # LongRoPE keeps other frequencies for sequences that stay within the original context.
     short_frequencies: tuple[float, ...] = ()
+    still_pairs: int = 0  # which follow those that turn, and are left out of the table
+    interleaved: bool = False  # whether a pair is two neighbours, and not one from each half
+
+    def order(self, size: int) -> list[int]:
+        """A head's elements as kernels want them, with pairs in halves. Scores stay the same."""
+        turned = 2 * len(self.frequencies) if self.interleaved else 0
+        return [*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)]
 
     def table(self, length: int, short_length: int) -> NDArray[np.float32]:
         """[rows, cosines and then sines]. The short positions, if there are any, come first."""
@@ -54,9 +61,26 @@ class Rope:
         return table.reshape(len(angles), -1)
 
 
-def read_context(parameters: Parameters, stated_length: int) -> Context:
+@dataclass(frozen=True, slots=True)
+class PositionScale:
+    """A factor of the queries that grows with the position, to keep long attention sharp."""
+
+    strength: float
+    period: int  # positions for which it stays the same
+    first: int = 0  # what the first position counts as
+
+    def table(self, length: int) -> NDArray[np.float32]:
+        periods = np.arange(self.first, self.first + length) // self.period
+        return np.asarray(1 + self.strength * np.log1p(periods), np.float32)
+
+
+def read_context(parameters: Parameters | None, stated_length: int) -> Context:
+    """Where each kind of layer has its own parameters, those that see every token decide."""
+    if not parameters:
+        return Context(stated_length)
+    parameters = parameters.get("full_attention") or parameters
     original = parameters.get("original_max_position_embeddings", stated_length)
-    match parameters["rope_type"]:
+    match parameters.get("rope_type"):
         case "longrope":
             return Context(stated_length, original)
         case "yarn" | "linear":  # often switched on without raising max_position_embeddings
@@ -72,11 +96,15 @@ def read_rope(parameters: Parameters, rotary_size: int, context_length: int) -> 
         )
     exponents = np.arange(0, rotary_size, 2, dtype=np.float32) / rotary_size
     base = 1 / (parameters["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-    if parameters.get("factor") is None:
+    if parameters.get("factor") is None and kind != "proportional":
         original = parameters.get("original_max_position_embeddings", context_length)
         parameters = {**parameters, "factor": context_length / original}
     rope = _SCALINGS[kind](base, parameters)
     return replace(rope, amplitude=float(parameters.get("attention_factor") or rope.amplitude))
+
+
+def yarn_amplitude(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _angles(length: int, frequencies: tuple[float, ...]) -> NDArray[np.float32]:
@@ -109,9 +137,6 @@ def _yarn(base: NDArray[Any], parameters: Parameters) -> Rope:
         wavelength = parameters["original_max_position_embeddings"] / times
         return len(base) * math.log(wavelength / math.tau, parameters["rope_theta"])
 
-    def amplitude(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
-
     first = pair_that_turns(parameters.get("beta_fast") or 32)
     last = pair_that_turns(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
@@ -119,10 +144,17 @@ def _yarn(base: NDArray[Any], parameters: Parameters) -> Rope:
     first, last = max(first, 0), min(last, 2 * len(base) - 1)
     share = np.clip((np.arange(len(base)) - first) / (last - first or 1e-3), 0, 1)
     own, overall = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    return Rope(
-        _stretched(base, parameters["factor"], share),
-        amplitude(own) / amplitude(overall) if own and overall else amplitude(1),
-    )
+    factor = parameters["factor"]
+    amplitude = yarn_amplitude(factor, 1)
+    if own and overall:
+        amplitude = yarn_amplitude(factor, own) / yarn_amplitude(factor, overall)
+    return Rope(_stretched(base, factor, share), amplitude * parameters.get("attn_factor", 1))
+
+
+def _proportional(base: NDArray[Any], parameters: Parameters) -> Rope:
+    turning = int(len(base) * parameters.get("partial_rotary_factor", 1))
+    frequencies = _stretched(base[:turning], parameters.get("factor") or 1)
+    return Rope(frequencies, still_pairs=len(base) - turning)
 
 
 def _longrope(base: NDArray[Any], parameters: Parameters) -> Rope:
@@ -140,4 +172,5 @@ _SCALINGS: Mapping[Any, Callable[[NDArray[Any], Parameters], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from serve.models.spec import ModelSpec
+from serve.models.spec import CacheNeed, ModelSpec
 
 _GRANULE = 32  # cuts fall between vectors, and between the groups of a quantized weight
 _HEAD_SHARE = 0.5  # the last stage has the output head too, but prompt tokens skip that
@@ -32,6 +32,11 @@ class Share:
 
     def times(self, factor: int) -> "Share":
         return Share(self.size * factor, self.start * factor, self.stop * factor)
+
+    def each_in_order(self, order: list[int]) -> "Selection":
+        """As `times`, with each element's rows in the given order."""
+        starts = range(self.start * len(order), self.stop * len(order), len(order))
+        return Selection(self.size * len(order), [start + row for start in starts for row in order])
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,15 +81,26 @@ def locate(*parts: Share, sections: int = 1) -> list[Selection]:
     return found
 
 
+def possible_cuts(spec: ModelSpec) -> list[int]:
+    """The layers at which a stage may begin. A layer must stay with the one whose KV it reads."""
+    tied = {
+        layer
+        for index, need in enumerate(spec.cache_needs())
+        if isinstance(need, CacheNeed) and need.source is not None
+        for layer in range(need.source + 1, index + 1)
+    }
+    return [layer for layer in range(len(spec.layers)) if layer not in tied]
+
+
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """Consecutive layers for each stage, as near to equal in cost as cuts between them allow."""
     hidden, count = spec.hidden_size, len(spec.layers)
     costs = (sum(part.active_weights(hidden) for part in layer.parts) for layer in spec.layers)
     ends = list(accumulate(costs, initial=0))
     total = ends[-1] + _HEAD_SHARE * spec.vocab_size * hidden
-    cuts = [0]
+    cuts, possible = [0], possible_cuts(spec)
     for left in range(stages - 1, 0, -1):
         target = ends[cuts[-1]] + (total - ends[cuts[-1]]) / (left + 1)
-        options = range(cuts[-1] + 1, count - left + 1)
+        options = possible[possible.index(cuts[-1]) + 1 : len(possible) - left + 1]
         cuts.append(min((abs(ends[cut] - target), cut) for cut in options)[1])
     return [range(*bounds) for bounds in pairwise([*cuts, count])]

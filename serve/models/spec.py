@@ -25,6 +25,8 @@ class CacheNeed:
     head_size: int
     window: int | None  # None if it sees every earlier token
     pinned: int  # first positions that stay in view whatever the window
+    latent_size: int = 0  # of the values, if they are latents
+    source: int | None = None  # an earlier layer, if it keeps nothing and reads that one's cache
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ make six groups. Recurrent layers keep no KV, and all form one more group with a
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from serve.models.sharding import stage_layers
@@ -21,6 +21,7 @@ class CacheId(NamedTuple):
 
     kv_heads: int
     head_size: int
+    latent_size: int
     number: int  # among the caches of this shape
 
 
@@ -30,11 +31,12 @@ def group_layers(spec: ModelSpec, stages: int) -> list[int]:
 
     def cost(groups: dict[int, int]) -> int:
         """The memory of a recent token times that of an old one, on the stage that needs most."""
-        layers = {index: (need, groups[index]) for index, need in needs.items()}
-        cache_ids = [set(assign_caches([layers[i] for i in part if i in needs])) for part in parts]
-        block = max(sum(map(_width, each)) for each in cache_ids)
+        caches = [
+            assign_caches({i: needs[i] for i in part if i in needs}, groups) for part in parts
+        ]
+        block = max(sum(map(_width, set(each.values()))) for each in caches)
         every = set(groups.values())
-        full = {group for need, group in layers.values() if not need.window} or every
+        full = {groups[index] for index, need in needs.items() if not need.window} or every
         return (block * len(every)) * (block * len(full))
 
     kinds = Counter(needs.values())
@@ -57,25 +59,29 @@ def kv_needs(spec: ModelSpec) -> dict[int, CacheNeed]:
     return {i: need for i, need in enumerate(spec.cache_needs()) if isinstance(need, CacheNeed)}
 
 
-def assign_caches(layers: Sequence[tuple[CacheNeed, int]]) -> list[CacheId]:
-    """The cache of each layer of a stage, given its need and its group."""
+def assign_caches(needs: Mapping[int, CacheNeed], groups: Mapping[int, int]) -> dict[int, CacheId]:
+    """The cache of each layer of a stage that attends. All three are keyed by the layer's index."""
     taken: Counter[int] = Counter()
-    cache_ids = []
-    for need, group in layers:
-        cache_ids.append(CacheId(need.kv_heads, need.head_size, taken[group]))
-        taken[group] += 1
+    cache_ids: dict[int, CacheId] = {}
+    for index, need in needs.items():
+        if need.source is None:
+            number = taken[groups[index]]
+            cache_ids[index] = CacheId(need.kv_heads, need.head_size, need.latent_size, number)
+            taken[groups[index]] += 1
+        else:
+            cache_ids[index] = cache_ids[need.source]
     return cache_ids
 
 
 def _split(needs: dict[int, CacheNeed], size: int) -> dict[int, int]:
     """Into groups of about `size`, in rotation, so that each stage has an even share of each."""
     groups: dict[int, int] = {}
-    for kind in dict.fromkeys(needs.values()):
+    for kind in dict.fromkeys(need for need in needs.values() if need.source is None):
         layers = [index for index, need in needs.items() if need == kind]
         first, count = len(set(groups.values())), -(-len(layers) // max(1, size // _width(kind)))
         groups |= {layer: first + turn % count for turn, layer in enumerate(layers)}
-    return groups
+    return groups | {i: groups[need.source] for i, need in needs.items() if need.source is not None}
 
 
 def _width(shape: CacheNeed | CacheId) -> int:
-    return shape.kv_heads * shape.head_size
+    return shape.kv_heads * (shape.head_size + (shape.latent_size or shape.head_size))

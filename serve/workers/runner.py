@@ -56,11 +56,21 @@ class LoadedModel:
 
     def _new_kv(self, blocks: int, block_size: int) -> tuple[list[LayerCache], list[Tensor]]:
         """The cache of each attention layer, which those of other groups share, and their bytes."""
-        layers = zip(self.decoder.cache_needs, self.cache_groups, strict=True)
-        cache_ids = assign_caches([(n, group) for n, group in layers if isinstance(n, CacheNeed)])
+        indices = self.decoder.layer_indices
+        layers = zip(indices, self.decoder.cache_needs, strict=True)
+        needs = {index: need for index, need in layers if isinstance(need, CacheNeed)}
+        groups = dict(zip(indices, self.cache_groups, strict=True))
+        cache_ids = assign_caches(needs, groups).values()
         caches = {
             id_: self.kernels.new_cache(
-                CacheShape(blocks, block_size, id_.kv_heads, id_.head_size, self.cache_dtype)
+                CacheShape(
+                    blocks,
+                    block_size,
+                    id_.kv_heads,
+                    id_.head_size,
+                    self.cache_dtype,
+                    id_.latent_size,
+                )
             )
             for id_ in dict.fromkeys(cache_ids)
         }

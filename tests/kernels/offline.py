@@ -22,6 +22,7 @@ from triton.compiler import ASTSource, make_backend
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import (
+    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -29,7 +30,7 @@ from serve.kernels.protocol import (
     ExpertBiases,
     Norm,
     Penalties,
-    QKNorm,
+    QKVOptions,
     Router,
 )
 from serve.kernels.quantization import GROUP_SIZE, Quantized
@@ -112,8 +113,8 @@ class Model:
         kernels.add_rms_norm(x, x, 1.0, norm)
         qkv = empty(tokens, self.qkv_width, dtype=x.dtype)
         rope = empty(CONTEXT, size, dtype=torch.float32)
-        queries = kernels.rope_and_store(qkv, QKNorm(gains, gains, 1e-6), rope, self.cache, batch)
-        kernels.attention(queries, self.cache, batch, 0.1, window, pinned)
+        queries = kernels.rope_and_store(qkv, self.cache, batch, QKVOptions(rope, gains, gains))
+        kernels.attention(queries, self.cache, batch, AttentionOptions(0.1, window, pinned))
         kernels.linear(x, self.gate_up)
         routing = kernels.route(empty(tokens, EXPERTS, dtype=x.dtype), Router(4, True))
         kernels.tally(routing, empty(EXPERTS))

@@ -1,15 +1,12 @@
 """Every back end against PyTorch's own operators, and against itself in other batches."""
 
-import itertools
-
 import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
 from serve.kernels.activation import SWIGLU
-from serve.kernels.cpu import CpuKernels
-from serve.kernels.protocol import Batch, CacheShape, Norm, QKNorm, Router
+from serve.kernels.protocol import Norm, Router
 from serve.kernels.quantization import GROUP_SIZE, Quantized, quantize
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -147,145 +144,6 @@ def test_add_gated(kernels):
     expected = total + gate.sigmoid() * x
     kernels.add_gated(total, x, gate)
     close(total, expected)
-
-
-class AttentionCase:
-    """Sequences whose blocks lie shuffled in one cache."""
-
-    LENGTHS = (300, 1, 45)
-
-    def __init__(
-        self, heads, kv_heads, head_size, block_size, dtype, window, norm, rotary, pinned=0
-    ):
-        self.shape = heads, kv_heads, head_size
-        self.window, self.pinned = window, pinned
-        per_sequence = -(-max(self.LENGTHS) // block_size)
-        blocks = per_sequence * len(self.LENGTHS)
-        self.cache_shape = CacheShape(blocks, block_size, kv_heads, head_size, dtype)
-        self.tables = ints(torch.randperm(blocks)).view(len(self.LENGTHS), -1)
-        self.qkv = [torch.randn(n, (heads + 2 * kv_heads) * head_size) for n in self.LENGTHS]
-        angles = torch.randn(max(self.LENGTHS) + 5, int(head_size * rotary) // 2)
-        self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
-        spans = {"head": (1, 1), "row": (heads, kv_heads)}.get(norm)
-        self.norm = spans and QKNorm(*(1 + 0.3 * torch.randn(n * head_size) for n in spans), 1e-3)
-
-    def run(self, kernels, chunks, meddle=lambda cache, start: cache):
-        """Feed every sequence in steps of the given sizes, and return each one's outputs.
-
-        Before each step, `meddle` may change or replace the cache.
-        """
-        if self.cache_shape.dtype == torch.int16 and not isinstance(kernels, CpuKernels):
-            pytest.skip("only the C++ kernels have this cache")
-        cache = kernels.new_cache(self.cache_shape)
-        outputs, start = [[] for _ in self.LENGTHS], 0
-        for chunk in chunks:
-            runs = {
-                s: range(n)[start : start + chunk] for s, n in enumerate(self.LENGTHS) if n > start
-            }
-            if not runs:
-                return [torch.cat(parts) for parts in outputs]
-            cache = meddle(cache, start)
-            counts = [len(run) for run in runs.values()]
-            positions = ints([p for run in runs.values() for p in run])
-            slots = ints(list(runs)).repeat_interleave(ints(counts))
-            starts = ints([0, *itertools.accumulate(counts)])
-            batch = Batch(positions, positions, positions + 5, slots, starts, self.tables)
-            qkv = torch.cat([self.qkv[s][start : start + chunk] for s in runs])
-            queries = kernels.rope_and_store(qkv, self.norm, self.rope, cache, batch)
-            out = kernels.attention(queries, cache, batch, 0.2, self.window, self.pinned)
-            for s, part in zip(runs, out.split(counts), strict=True):
-                outputs[s].append(part.clone())
-            start += chunk
-        raise AssertionError("the chunks ran out")
-
-    def expected(self, sequence):
-        heads, kv_heads, size = self.shape
-        q, k, v = self.qkv[sequence].double().split([heads * size, *[kv_heads * size] * 2], dim=1)
-        if self.norm:
-            q, k = (
-                functional.rms_norm(x.unflatten(1, (-1, len(w))), w.shape, w.double(), 1e-3)
-                for x, w in ((q, self.norm.query), (k, self.norm.key))
-            )
-        q, k, v = (x.reshape(len(x), -1, size).transpose(0, 1).clone() for x in (q, k, v))
-        turns = torch.complex(*self.rope[5 : 5 + q.shape[1]].double().chunk(2, dim=1))
-        pairs = turns.shape[1]
-        for x in (q, k):
-            turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * turns
-            x[..., : 2 * pairs] = torch.cat([turned.real, turned.imag], dim=-1)
-        mask = torch.ones(q.shape[1], q.shape[1]).triu(1 - (self.window or 10**6)).bool()
-        mask[:, : self.pinned] = True
-        mask = mask.tril()
-        out = functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
-        return out.transpose(0, 1).flatten(1)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        (9, 3, 64, 16, torch.float16, None, None, 1),
-        (7, 1, 80, 16, torch.float32, None, "head", 1),
-        (2, 2, 96, 32, torch.float32, 37, "row", 0.75),
-        (5, 1, 128, 7, torch.float16, 270, None, 1),
-        (26, 2, 12, 1, torch.float32, 1, None, 1),
-        (4, 2, 24, 256, torch.float32, None, None, 0.5),
-        (3, 1, 16, 16, torch.float32, 20, None, 1, 4),
-        (2, 1, 16, 7, torch.float32, 5, None, 1, 270),
-        (3, 1, 64, 16, torch.int8, None, None, 1),
-        (2, 2, 22, 7, torch.int8, 40, "head", 1, 4),
-        (9, 3, 64, 16, torch.int16, None, None, 1),
-        (5, 1, 128, 7, torch.int16, 270, "head", 1),
-        (26, 2, 13, 1, torch.int16, 18, None, 0.5, 3),
-        (4, 2, 80, 256, torch.int16, None, None, 0.5),
-    ],
-    ids=str,
-)
-def test_paged_attention_is_right_and_the_same_however_it_is_chunked(kernels, case):
-    case = AttentionCase(*case)
-    whole = case.run(kernels, itertools.repeat(1000))
-    tolerance = {4: 2e-5, 2: 5e-3, 1: 5e-2}[case.cache_shape.dtype.itemsize]
-    for sequence, out in enumerate(whole):
-        close(out, case.expected(sequence), tolerance)
-    chunked = case.run(kernels, itertools.cycle([1, 30, 1, 2, 7, 1, 211, 1, 1, 1, 1, 1]))
-    assert all(map(torch.equal, chunked, whole))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int16], ids=str)
-def test_attention_does_not_read_the_blocks_between_the_sinks_and_the_window(kernels, dtype):
-    case = AttentionCase(2, 1, 16, 16, dtype, 20, None, 1, pinned=4)
-
-    def spoil(cache, start):
-        for tensor in kernels.cache_tensors(cache):
-            tensor[case.tables[0, 1 : max(start - 19, 0) // 16]] = 0xFF  # NaN in any float type
-        return cache
-
-    spoilt = case.run(kernels, itertools.cycle([99, 1]), spoil)
-    assert all(map(torch.equal, spoilt, case.run(kernels, itertools.repeat(1000))))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int16, torch.int8], ids=str)
-def test_blocks_copied_as_bytes_to_other_places_give_the_same_answer(kernels, dtype):
-    case = AttentionCase(2, 2, 16, 16, dtype, None, None, 1)
-
-    def move(cache, _):
-        other, places = kernels.new_cache(case.cache_shape), torch.randperm(case.cache_shape.blocks)
-        for old, new in zip(*map(kernels.cache_tensors, (cache, other)), strict=True):
-            assert (len(new), new.ndim, new.dtype) == (len(places), 2, torch.uint8)
-            new[places] = old
-        case.tables = ints(places[case.tables])
-        return other
-
-    whole = case.run(kernels, itertools.repeat(1000))
-    assert all(map(torch.equal, case.run(kernels, itertools.cycle([40, 260]), move), whole))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int16, torch.int8], ids=str)
-def test_a_token_that_is_not_finite_does_not_reach_the_tokens_before_it(kernels, dtype):
-    case = AttentionCase(2, 1, 16, 16, dtype, None, None, 1)
-    clean = case.run(kernels, itertools.repeat(1000))
-    case.qkv[2][20] = torch.nan
-    spoilt = case.run(kernels, itertools.repeat(1000))
-    assert torch.equal(spoilt[2][:20], clean[2][:20])
-    assert spoilt[2][20].isnan().all()
 
 
 @pytest.mark.parametrize("renormalize", [False, True])

@@ -15,7 +15,7 @@ import torch
 from serve import LLM
 from serve.errors import StartupError
 from serve.kernels.cpu import CpuKernels, extension, instruction_sets
-from serve.kernels.protocol import Batch, CacheShape, Draws, Routing
+from serve.kernels.protocol import AttentionOptions, Batch, CacheShape, Draws, QKVOptions, Routing
 from serve.kernels.quantization import Quantized, quantize
 
 
@@ -48,8 +48,9 @@ def test_threads_that_share_a_long_context_give_the_same_bits_as_one(isa, window
     for threads, count in [(1, 1), (2, 1), (3, 4), (2, 100)]:
         kernels = CpuKernels(threads, isa)
         cache = kernels.new_cache(CacheShape(75, 16, 1, 16, torch.float16))
-        queries = kernels.rope_and_store(qkv.clone(), None, torch.ones(1, 2), cache, last(1200))
-        results.append(kernels.attention(queries[-count:], cache, last(count), 1, window, pinned))
+        queries = kernels.rope_and_store(qkv.clone(), cache, last(1200), QKVOptions(None))
+        options = AttentionOptions(1.0, window, pinned)
+        results.append(kernels.attention(queries[-count:], cache, last(count), options))
     assert all(torch.equal(result[-1], results[0][0]) for result in results)
 
 
@@ -118,7 +119,7 @@ def test_wrong_shapes_types_and_indices_raise():
     for position, slot, block in [(16, 0, 0), (0, 1, 0), (0, 0, 2), (0, 0, -1)]:
         batch = Batch(ints(0), ints(position), ints(0), ints(slot), ints(0, 1), ints([block]))
         with pytest.raises(IndexError):
-            kernels.attention(torch.randn(1, 16), cache, batch, 1.0, None)
+            kernels.attention(torch.randn(1, 16), cache, batch, AttentionOptions(1.0))
 
 
 def test_malformed_quantized_weights_raise():

@@ -7,7 +7,7 @@ from torch.nn import functional
 from serve import LLM, SamplingParams
 from serve.kernels.activation import SWIGLU
 from serve.kernels.cpu import CpuKernels, instruction_sets
-from serve.kernels.protocol import Batch, CacheShape
+from serve.kernels.protocol import AttentionOptions, Batch, CacheShape, QKVOptions
 from tests.checkpoints import answer, random_prompt, save_model
 
 HALF_TYPES = [torch.bfloat16, torch.float16]
@@ -135,6 +135,6 @@ def test_even_attention_to_the_greatest_values_does_not_overflow(kernels, positi
     starts, table = torch.tensor([0, positions]).int(), torch.tensor([[0, 1]]).int()
     batch = Batch(places, places, 0 * places, 0 * places, starts, table)
     qkv = torch.tensor([3.0, -3]).repeat(positions, 48)
-    queries = kernels.rope_and_store(qkv.clone(), None, torch.tensor([[1.0, 0]]), cache, batch)
-    got = kernels.attention(queries, cache, batch, 1.0, None)
+    queries = kernels.rope_and_store(qkv.clone(), cache, batch, QKVOptions(None))
+    got = kernels.attention(queries, cache, batch, AttentionOptions(1.0))
     torch.testing.assert_close(got, qkv[:, :32], atol=0, rtol=3e-4)

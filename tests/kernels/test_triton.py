@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from serve.kernels.activation import SWIGLU
-from serve.kernels.protocol import Batch, Draws, Norm, Router
+from serve.kernels.protocol import AttentionOptions, Batch, Draws, Norm, Router
 from serve.kernels.quantization import quantize
 from serve.kernels.reference import ReferenceKernels
 from tests.kernels.devices import DEVICE, HALF_TYPES, ON_GPU, FromHost, triton_kernels
-from tests.kernels.test_conformance import AttentionCase, close, ints, weight
+from tests.kernels.test_attention import AttentionCase
+from tests.kernels.test_conformance import close, ints, weight
 
 REFERENCE = ReferenceKernels()
 
@@ -132,7 +133,7 @@ def test_a_long_context_is_shared_by_all_programs_however_many_sequences_decode(
         return scratches[-1]
 
     monkeypatch.setattr(torch.Tensor, "new_empty", zeroed)
-    kernels.attention(torch.ones(10, 32), cache, batch, 1.0, None)
+    kernels.attention(torch.ones(10, 32), cache, batch, AttentionOptions(1.0))
     split = kernels._tiling.attention_tile(True, 4, 16).split
     weights = sorted(weight for weight in scratches[0].tolist() if weight)  # of equal keys
     assert weights == [2100 % split] * 2 + [split] * (2100 // split * 2)

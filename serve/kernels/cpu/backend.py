@@ -18,6 +18,7 @@ from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.outliers import has_outliers
 from serve.kernels.protocol import (
+    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -28,7 +29,7 @@ from serve.kernels.protocol import (
     GatedNorm,
     Norm,
     Penalties,
-    QKNorm,
+    QKVOptions,
     Router,
     Routing,
     Scan,
@@ -109,7 +110,12 @@ class CpuKernels:
     def new_cache(self, shape: CacheShape) -> KVCache:
         cache_format = _format(self._extension.CacheFormat, _name(shape.dtype))
         return self._extension.KVCache(
-            cache_format, shape.blocks, shape.block_size, shape.heads, shape.head_size
+            cache_format,
+            shape.blocks,
+            shape.block_size,
+            shape.heads,
+            shape.head_size,
+            shape.latent_size,
         )
 
     def cache_tensors(self, cache: KVCache) -> Sequence[Tensor]:
@@ -127,6 +133,14 @@ class CpuKernels:
 
     def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         return self.linear(hidden, head)
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Matrix]:
+        return [self.pack_linear(weight, None) for weight in weights]
+
+    def linear_heads(self, x: Tensor, weights: Sequence[Matrix], kept: int) -> Tensor:
+        out = self._empty(x.shape[0], len(weights) * (kept + weights[0].outputs))
+        self._runtime.linear_heads(x.numpy(), weights, kept, out)
+        return from_numpy(out)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
@@ -151,35 +165,45 @@ class CpuKernels:
         self._runtime.add_gated(total.numpy(), x.numpy(), gate.numpy())
 
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: KVCache, batch: Batch
+        self, qkv: Tensor, cache: KVCache, batch: Batch, options: QKVOptions
     ) -> Tensor:
-        tokens, width = qkv.shape
-        out = self._empty(tokens, width - 2 * cache.heads * cache.head_size)
+        kv_size = sum((cache.head_size, cache.value_size)[: options.kv_parts])
+        out = self._empty(qkv.shape[0], qkv.shape[1] - cache.heads * kv_size)
         self._runtime.rope_and_store(
             qkv.numpy(),
-            rope.numpy(),
-            batch.rope_rows.numpy(),
-            norm.query.numpy() if norm else None,
-            norm.key.numpy() if norm else None,
-            norm.epsilon if norm else 0.0,
             cache,
             *_places(batch),
+            batch.rope_rows.numpy(),
+            _optional(options.rope),
+            _optional(options.query_norm),
+            _optional(options.key_norm),
+            _optional(options.value_norm),
+            options.epsilon,
+            options.still_pairs,
+            _optional(options.query_scales),
+            options.query_tail,
+            options.kv_parts,
             out,
         )
         return from_numpy(out)
 
     def attention(
-        self,
-        queries: Tensor,
-        cache: KVCache,
-        batch: Batch,
-        scale: float,
-        window: int | None,
-        pinned: int = 0,
+        self, queries: Tensor, cache: KVCache, batch: Batch, options: AttentionOptions
     ) -> Tensor:
-        out = self._empty(*queries.shape)
+        heads = queries.shape[1] // ((1 + options.gated) * cache.head_size + cache.latent_size)
+        out = self._empty(queries.shape[0], heads * cache.value_size)
         self._runtime.attention(
-            queries.numpy(), cache, *_places(batch), scale, window or 0, pinned, out
+            queries.numpy(),
+            cache,
+            *_places(batch),
+            options.scale,
+            options.window or 0,
+            options.pinned,
+            options.chunk or 0,
+            options.softcap or 0.0,
+            _optional(options.sinks),
+            options.gated,
+            out,
         )
         return from_numpy(out)
 
@@ -327,6 +351,10 @@ def _format(formats: type[Enum], name: str) -> Enum:
 
 def _bytes(matrix: Tensor) -> NDArray[np.uint8]:
     return matrix.contiguous().view(torch.uint8).numpy()
+
+
+def _optional(x: Tensor | None) -> NDArray[np.float32] | None:
+    return None if x is None else x.numpy()
 
 
 def _places(batch: Batch) -> tuple[_Ints, _Ints, _Ints, _Ints]:

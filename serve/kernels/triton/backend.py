@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import (
+    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -19,7 +20,7 @@ from serve.kernels.protocol import (
     GatedNorm,
     Norm,
     Penalties,
-    QKNorm,
+    QKVOptions,
     Router,
     Routing,
     Scan,
@@ -31,7 +32,7 @@ from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
 from serve.kernels.triton.graphs import Graphs
-from serve.kernels.triton.products import MAX_SPLIT_TILES, multiply
+from serve.kernels.triton.products import MAX_SPLIT_TILES, multiply, multiply_heads
 from serve.kernels.triton.tiles import Tiling, next_power_of_2
 from serve.kernels.triton.weights import PackedWeight, pack
 
@@ -106,6 +107,13 @@ class TritonKernels:
     def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
         return multiply(hidden, head.weight, torch.float32, self._arrivals, self._tiling)
 
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[_Linear]:
+        packed = pack(weights, None, None, self.device)
+        return [_Linear(packed, self.activation_dtype(weights[0].dtype), plain=False)]
+
+    def linear_heads(self, x: Tensor, weights: Sequence[_Linear], kept: int) -> Tensor:
+        return multiply_heads(x, weights[0].weight, kept, self._tiling)
+
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm
     ) -> Tensor:
@@ -124,20 +132,14 @@ class TritonKernels:
         rows.add_gated(total, x, gate, self._tiling)
 
     def rope_and_store(
-        self, qkv: Tensor, norm: QKNorm | None, rope: Tensor, cache: Cache, batch: Batch
+        self, qkv: Tensor, cache: Cache, batch: Batch, options: QKVOptions
     ) -> Tensor:
-        return rope_and_store(qkv, norm, rope, cache, batch, self._tiling)
+        return rope_and_store(qkv, cache, batch, options, self._tiling)
 
     def attention(
-        self,
-        queries: Tensor,
-        cache: Cache,
-        batch: Batch,
-        scale: float,
-        window: int | None,
-        pinned: int = 0,
+        self, queries: Tensor, cache: Cache, batch: Batch, options: AttentionOptions
     ) -> Tensor:
-        return attend(queries, cache, batch, scale, window, pinned, self._tiling)
+        return attend(queries, cache, batch, options, self._tiling)
 
     def convolve(self, x: Tensor, convolution: Convolution, pages: Tensor, batch: Batch) -> Tensor:
         return recurrence.convolve(x, convolution, pages, batch, self._tiling)

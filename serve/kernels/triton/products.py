@@ -79,6 +79,20 @@ def multiply_grouped(
     return out
 
 
+def multiply_heads(x: Tensor, weight: PackedWeight, kept: int, tiling: Tiling) -> Tensor:
+    """Each head's product with its own weight, after its first `kept` elements, which stay."""
+    count, inputs, outputs = x.shape[0], weight.inputs.value, weight.outputs.value
+    heads, bundle = x.shape[1] // (kept + inputs), bundle_size(weight)
+    tile = tiling.product_tile("quantized_experts" if bundle else "experts", count, x.itemsize)
+    tile = _fit(tile, outputs, inputs, False, bundle)
+    out = x.new_empty(count, heads * (kept + outputs))
+    _head_product[cdiv(outputs, tile.columns), cdiv(count, tile.rows), heads](
+        x, weight, out, count, heads, kept, next_power_of_2(kept),
+        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
 @cache
 def _fit(tile: Tile, outputs: int, inputs: int, gated: bool, bundle: int) -> Tile:
     """A gate doubles the accumulators, and a small weight needs no large tile."""
@@ -131,6 +145,25 @@ def _grouped_product(
         rows, columns = pairs // PAIRS_A_ROW, column_tile * COLUMNS + tl.arange(0, COLUMNS)
         total = _sum_inputs(x, rows, live, weight, expert, columns, 0, weight.inputs, DEPTH)
         _store_product(out, pairs, live, weight, expert, columns, total)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _head_product(
+    x, weight, out, count, HEADS: tl.constexpr, KEPT: tl.constexpr, PADDED_KEPT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    row_tile, column_tile = _place()
+    tokens, head = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    rows, live = tokens * HEADS + head, tokens < count
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    gaps = (rows[None, :] + 1) * KEPT  # the kept elements that lie before each row's others
+    total = _sum_inputs(x + gaps, rows, live, weight, head, columns, 0, weight.inputs, DEPTH)
+    _store_product(out + gaps, rows, live, weight, head, columns, total)
+    if KEPT > 0:
+        dims = tl.arange(0, PADDED_KEPT)[None, :]
+        copied = live[:, None] & (dims < tl.where(column_tile == 0, KEPT, 0))
+        kept = tl.load(x + rows[:, None] * (KEPT + weight.inputs) + dims, copied)
+        tl.store(out + rows[:, None] * (KEPT + weight.outputs) + dims, kept, copied)
 
 
 @triton.jit

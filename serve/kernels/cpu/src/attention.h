@@ -10,16 +10,22 @@
 
 namespace LOCKSTEP_ISA {
 
+// See `AttentionOptions` in protocol.py. What a layer does not have is 0, or empty.
 struct AttentionCall {
-  Rows<const float> queries;  // [tokens, heads * head_size]
+  Rows<const float> queries;  // [tokens, heads * query_size]
   const KVCache* cache;
   Batch batch;
   float scale;
-  int window;  // 0 for none
-  int pinned;
-  Rows<float> out;
+  int window, pinned, span;  // a span is Llama 4's chunk, which is none of the chunks here
+  float softcap;
+  std::span<const float> sinks;
+  bool gated;
+  Rows<float> out;  // [tokens, heads * value_size]
 
-  int group() const { return queries.width / (cache->heads * cache->head_size); }
+  int query_size() const {
+    return cache->head_size + (gated ? cache->head_size : cache->latent_size);
+  }
+  int group() const { return out.width / (cache->heads * cache->value_size); }
 };
 
 // Consecutive queries of one sequence and one KV head, which share each chunk while it is in
@@ -47,27 +53,44 @@ class QuerySet {
     return {within(window_of(row)), within(end_of(row))};
   }
 
-  // `operands` has room for whole tiles of rows that are `width` long.
+  // Of the workspace that `read_queries` fills.
+  static size_t query_floats(const KVCache& cache) {
+    return kMaxRows * (round_up(cache.head_size, kLanes) + round_up(cache.latent_size, kLanes));
+  }
+
   template <class T>
-  void read_queries(QueryTile<T>* tiles, typename Arithmetic<T>::Operand* operands,
-                    int width) const {
-    for (int row = 0; row < rows; row++) {
-      QueryTile<T>& tile = tiles[row / kQueryRows];
-      const int r = row % kQueryRows;
-      tile.operands = operands + (row - r) * width;
-      tile.scales[r] =
-          Arithmetic<T>::write_query(call_.queries.data + offset_of(row), call_.cache->head_size,
-                                     call_.scale / kLn2, tile.operands + r * Arithmetic<T>::kStep);
+  void read_queries(Queries<T>* tiles, float* workspace) const {
+    auto* operands = reinterpret_cast<typename Arithmetic<T>::Operand*>(workspace);
+    for (int first = 0; first < rows; first += kQueryRows, tiles++) {
+      auto read = [&](QueryTile<T>& tile, int offset, int size) {
+        tile.operands = std::exchange(operands, operands + kQueryRows * round_up(size, kLanes));
+        for (int r = 0; r < std::min(kQueryRows, rows - first); r++)
+          tile.scales[r] =
+              Arithmetic<T>::write_query(query_of(first + r) + offset, size, call_.scale / kLn2,
+                                         tile.operands + r * Arithmetic<T>::kStep);
+      };
+      read(tiles->of_keys, 0, call_.cache->head_size);
+      if (const int size = call_.cache->latent_size)
+        read(tiles->of_latents, call_.cache->head_size, size);
     }
   }
 
   void write_outputs(Partial partials) const {
-    const int size = call_.cache->head_size;
+    const int size = call_.cache->value_size;
     for (int row = 0; row < rows; row++) {
-      float* out = call_.out.data + offset_of(row);
-      const float scale = 1 / partials[row].total();
-      for (int d = 0; d < size; d += kLanes)
-        store_some(out + d, load(partials[row].data + d) * scale, size - d);
+      float *out = call_.out[token_of(row)] + head_of(row) * size, total = partials[row].total();
+      if (!call_.sinks.empty())
+        total += exp(std::min(call_.sinks[head_of(row)] - partials[row].peak() * kLn2, 80.0f));
+      const float scale = 1 / total;
+      for (int d = 0; d < size; d += kLanes) {
+        Vec some = load(partials[row].data + d) * scale;
+        if (call_.gated) {
+          Vec gate[] = {load_some(query_of(row) + size + d, size - d)};
+          sigmoid_each(gate);
+          some *= gate[0];
+        }
+        store_some(out + d, some, size - d);
+      }
     }
   }
 
@@ -75,7 +98,8 @@ class QuerySet {
   int token_of(int row) const { return first_token_ + (first_row_ + row) / group_; }
   int end_of(int row) const { return call_.batch.positions[token_of(row)] + 1; }
   int window_of(int row) const {
-    return call_.window ? std::max(0, end_of(row) - call_.window) : 0;
+    const int end = end_of(row), first = call_.span ? (end - 1) / call_.span * call_.span : 0;
+    return call_.window ? std::max(first, end - call_.window) : first;
   }
   int pinned_of(int row) const { return std::min(call_.pinned, window_of(row)); }
 
@@ -83,9 +107,9 @@ class QuerySet {
     return (index < pinned_chunks_ ? index : index - pinned_chunks_ + skipped_) * length_;
   }
 
-  size_t offset_of(int row) const {
-    const int query_head = head_ * group_ + (first_row_ + row) % group_;
-    return size_t(token_of(row)) * call_.queries.width + query_head * call_.cache->head_size;
+  int head_of(int row) const { return head_ * group_ + (first_row_ + row) % group_; }
+  const float* query_of(int row) const {
+    return call_.queries[token_of(row)] + head_of(row) * call_.query_size();
   }
 
   const AttentionCall& call_;
@@ -102,10 +126,10 @@ class Attention {
 
   void run(const AttentionCall& call) {
     const size_t shared_rows = plan(call);
-    const int size = call.cache->head_size;
+    const int size = call.cache->value_size;
     const size_t row_floats = Partial::floats(size);
-    const size_t each =
-        2 * QuerySet::kMaxRows * row_floats + ChunkAttention<float>::workspace_floats(size);
+    const size_t each = QuerySet::kMaxRows * row_floats + QuerySet::query_floats(*call.cache) +
+                        ChunkAttention<float>::workspace_floats(*call.cache);
     float* floats = workspace_.reserve(each * pool_.size() + shared_rows * row_floats);
     const Partial shared{floats + each * pool_.size(), round_up(size, kLanes)};
 
@@ -113,7 +137,7 @@ class Attention {
       pool_.run(int(tasks_.size()), [&](int index, int thread) {
         const Task& task = tasks_[index];
         const Partial own{floats + thread * each, shared.width};
-        attend<T>(*call.cache, task, task.whole() ? own : shared[task.shared_row],
+        attend<T>(call, task, task.whole() ? own : shared[task.shared_row],
                   own[QuerySet::kMaxRows].data);
         if (task.whole()) task.set->write_outputs(own);
       });
@@ -146,9 +170,10 @@ class Attention {
           sets_.emplace_back(call, starts[s], head, row, std::min(QuerySet::kMaxRows, rows - row));
     }
     const bool scarce = pool_.size() > 1 && sets_.size() < kSetsPerThread * pool_.size();
+    const int few = std::max(2 * kQueryRows, call.group());  // rows, since their results take room
     size_t shared_rows = 0;
     for (const QuerySet& set : sets_) {
-      if (const int chunks = set.chunks(); scarce && chunks > 1 && set.rows <= 2 * kQueryRows)
+      if (const int chunks = set.chunks(); scarce && chunks > 1 && set.rows <= few)
         for (int chunk = 0; chunk < chunks; chunk++, shared_rows += set.rows)
           tasks_.push_back({&set, chunk, 1, shared_rows});
       else
@@ -158,16 +183,17 @@ class Attention {
   }
 
   template <class T>
-  void attend(const KVCache& cache, const Task& task, Partial partials, float* workspace) const {
+  void attend(const AttentionCall& call, const Task& task, Partial partials,
+              float* workspace) const {
     const QuerySet& set = *task.set;
-    QueryTile<T> queries[QuerySet::kMaxRows / kQueryRows];
-    set.read_queries(queries, reinterpret_cast<typename Arithmetic<T>::Operand*>(workspace),
-                     partials.width);
-    workspace += QuerySet::kMaxRows * partials.width;
+    Queries<T> queries[QuerySet::kMaxRows / kQueryRows];
+    set.read_queries(queries, workspace);
+    workspace += QuerySet::query_floats(*call.cache);
     for (int row = 0; row < set.rows; row++) partials[row].clear();
 
     for (int index = task.first_chunk; index < task.first_chunk + task.chunks; index++) {
-      ChunkAttention<T> chunk(cache, set.chunk(index), chunk_after(set, index), workspace);
+      ChunkAttention<T> chunk(*call.cache, set.chunk(index), chunk_after(set, index), call.softcap,
+                              workspace);
       for (int row = 0; row < set.rows; row += kQueryRows) {
         const int height = std::min(kQueryRows, set.rows - row);
         Interval seen[kQueryRows] = {};

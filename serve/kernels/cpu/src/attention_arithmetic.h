@@ -50,4 +50,10 @@ struct QueryTile {
   float scales[kQueryRows];
 };
 
+// A tile of query heads, and if values are latents, a tile of their tails.
+template <class T>
+struct Queries {
+  QueryTile<T> of_keys, of_latents;
+};
+
 }  // namespace LOCKSTEP_ISA

@@ -7,7 +7,9 @@
 
 #include <utility>
 
-#include "attention_arithmetic.h"
+#include "activation.h"
+#include "latents.h"
+#include "norm.h"
 
 namespace LOCKSTEP_ISA {
 
@@ -17,9 +19,9 @@ constexpr int kScoreStride = kChunk + kLanes;  // a block's last vector may spil
 // One query's attention over some positions, not yet normalised. It is a view of floats.
 struct Partial {
   float* data;
-  int width;  // the head's size, in whole vectors
+  int width;  // a value's size, in whole vectors
 
-  static int floats(int head_size) { return round_up(head_size, kLanes) + kLanes; }
+  static int floats(int value_size) { return round_up(value_size, kLanes) + kLanes; }
 
   float& peak() const { return data[width]; }       // the greatest score
   float& total() const { return data[width + 1]; }  // the sum of 2^(score - peak)
@@ -62,41 +64,49 @@ class ChunkAttention {
   static constexpr bool kIntegers = std::is_integral_v<T>;
 
  public:
-  static size_t workspace_floats(int head_size) {
-    return (2 * kQueryRows + 1) * kScoreStride + size_t(kQueryRows) * Partial::floats(head_size);
+  static size_t workspace_floats(const KVCache& cache) {
+    const size_t rows = kQueryRows + (cache.latent_size ? kChunk : 0);
+    return (2 * kQueryRows + 1) * kScoreStride + rows * Partial::floats(cache.value_size);
   }
 
-  // `next` is the chunk that this thread is likely to read afterwards.
-  ChunkAttention(const KVCache& cache, Chunk chunk, Chunk next, float* workspace)
+  // `next` is the chunk that this thread is likely to read afterwards. `softcap` may be 0.
+  ChunkAttention(const KVCache& cache, Chunk chunk, Chunk next, float softcap, float* workspace)
       : cache_(cache),
         chunk_(chunk),
         next_(next),
+        softcap_(softcap / kLn2),
         scores_(workspace),
         value_scales_(workspace + kQueryRows * kScoreStride),
         weights_(reinterpret_cast<Operand*>(kIntegers ? value_scales_ + kScoreStride + kLanes
                                                       : scores_)),
         results_{workspace + (2 * kQueryRows + 1) * kScoreStride,
-                 round_up(cache.head_size, kLanes)} {}
+                 round_up(cache.value_size, kLanes)} {}
 
   // Row r sees seen[r], whose bounds never fall from one row to the next, and adds what it finds
   // there to partials[r].
   template <int Height>
-  void attend(const QueryTile<T>& queries, const Interval* seen, Partial partials) {
-    constexpr int kWidth = 4 * Height <= kSumRegisters ? 4 : 2;  // in vectors
+  void attend(const Queries<T>& queries, const Interval* seen, Partial partials) {
+    constexpr int kWidth = width_for(Height);
     const Interval all{seen[0].from, seen[Height - 1].to};
-    Strip strips[kChunk];
-    const int count = list_strips<Height>(all, strips);
-
-    int s = 0, d = 0;
-    for (; s + kWidth <= count; s += kWidth) score<Height, kWidth>(queries, strips + s);
-    for (; s + 2 <= count; s += 2) score<Height, 2>(queries, strips + s);
-    if (s < count) score<Height, 1>(queries, strips + s);
-    if constexpr (kIntegers)
-      if (!std::exchange(has_value_scales_, true)) collect_value_scales();
+    score_all<Height>(queries.of_keys, all, false, scores_);
+    const int begin = all.from / kLanes * kLanes, length = round_up(all.to, kLanes) - begin;
+    if (cache_.latent_size) {
+      float* more = value_scales_ + kScoreStride;  // where the weights will be
+      score_all<Height>(queries.of_latents, all, true, more);
+      for (int at = begin; at < Height * kScoreStride; at += kScoreStride)
+        add_scaled(scores_ + at, more + at, 1, length);
+    }
+    for (int r = 0; softcap_ && r < Height; r++)
+      soft_cap(scores_ + r * kScoreStride + begin, softcap_, length);
+    if (!std::exchange(has_values_, true)) {
+      if constexpr (kIntegers) collect_value_scales();
+      if (cache_.latent_size) transpose_latents();
+    }
     float scales[Height];
     for (int r = 0; r < Height; r += kWeighedRows)
       with_constant<std::min(Height, kWeighedRows)>(
           Height - r, [&](auto rows) { weigh<rows>(r, seen + r, all, scales + r); });
+    int d = 0;
     for (; d + kWidth * kLanes <= results_.width; d += kWidth * kLanes)
       gather<Height, kWidth>(d, all, scales);
     for (; d < results_.width; d += kLanes) gather<Height, 1>(d, all, scales);
@@ -110,6 +120,8 @@ class ChunkAttention {
     const float* scales;  // of integer keys
     int column;           // in the scores
   };
+
+  static constexpr int width_for(int height) { return 4 * height <= kSumRegisters ? 4 : 2; }
 
   // A full tile is a prompt's, which finds its chunk in L2 and looks a few blocks ahead. Any other
   // waits on main memory: it fetches the values while it reads the keys, and then the next keys.
@@ -128,17 +140,48 @@ class ChunkAttention {
   }
 
   const T* values_of(Chunk chunk, size_t block) const {
-    return keys_of(chunk, block) + cache_.half_page;
+    return keys_of(chunk, block) + cache_.key_elements;
+  }
+
+  // A block's values as `gather` reads them, with `value_stride_` elements to a position.
+  T* rows_of(size_t block) const {
+    block = std::min(block, chunk_.blocks.size() - 1);
+    if (!cache_.latent_size) return cache_.values<T>(chunk_.head, chunk_.blocks[block]);
+    T* copies = reinterpret_cast<T*>(results_[kQueryRows].data);
+    return copies + block * round_up(block_size_, kStep) * value_stride_;
+  }
+
+  void transpose_latents() const {
+    for (size_t block = 0; block < chunk_.blocks.size(); block++)
+      LatentTransposer<T>::run(values_of(chunk_, block), cache_.latent_size, block_size_,
+                               rows_of(block), value_stride_);
+  }
+
+  // The products of a tile with the keys, or with the latents.
+  template <int Height>
+  void score_all(const QueryTile<T>& queries, Interval all, bool latents, float* scores) const {
+    constexpr int kWidth = width_for(Height);
+    Strip strips[kChunk];
+    const int count = list_strips<Height>(all, latents, strips);
+    const int size = latents ? cache_.latent_size : cache_.head_size;
+    int s = 0;
+    for (; s + kWidth <= count; s += kWidth)
+      score<Height, kWidth>(queries, strips + s, size, scores);
+    for (; s + 2 <= count; s += 2) score<Height, 2>(queries, strips + s, size, scores);
+    if (s < count) score<Height, 1>(queries, strips + s, size, scores);
   }
 
   template <int Height>
-  int list_strips(Interval all, Strip* strips) const {
+  int list_strips(Interval all, bool latents, Strip* strips) const {
+    const size_t offset = latents * cache_.key_elements;
+    const bool looks_ahead = in_cache(Height) || cache_.latent_size;
     int count = 0;
     for (int block = all.from / block_size_; block * block_size_ < all.to; block++) {
-      const T* keys = keys_of(chunk_, block);
+      const T* keys = keys_of(chunk_, block) + offset;
       const T* ahead =
-          in_cache(Height) ? keys_of(chunk_, block + kLookahead) : values_of(chunk_, block);
-      const float* scales = cache_.scales(chunk_.head, chunk_.blocks[block]);
+          looks_ahead ? keys_of(chunk_, block + kLookahead) + offset : values_of(chunk_, block);
+      const float* scales =
+          cache_.scales(chunk_.head, chunk_.blocks[block]) + latents * block_size_;
       if constexpr (kIntegers) prefetch_far(scales, 2 * kCacheLine);
       for (int i = 0; i < block_size_ && block * block_size_ + i < all.to; i += kLanes)
         strips[count++] = {keys + i * kStep, ahead + i * kStep, scales + i,
@@ -167,17 +210,17 @@ class ChunkAttention {
 
   // Strips are stored left to right, so each overwrites the lanes that spilled from the last.
   template <int Height, int Width>
-  [[gnu::noinline]] void score(const QueryTile<T>& queries, const Strip* strips) const {
+  [[gnu::noinline]] void score(const QueryTile<T>& queries, const Strip* strips, int size,
+                               float* scores) const {
     Sums sums[Height][Width] = {};
     const Operand* operands = queries.operands;
-    const size_t end = size_t(cache_.head_size) * block_size_;
+    const size_t end = size_t(size) * block_size_;
     for (size_t at = 0; at < end; at += block_size_ * kStep, operands += kQueryRows * kStep) {
 #pragma GCC unroll 4
       for (int c = 0; c < Width; c += kLanes == 16 ? 1 : 2)  // neighbours share a line
         prefetch<Height>(strips[c].ahead + at);
       add_outer_product(sums, operands, kStep, [&](int c) { return strips[c].keys + at; });
     }
-    float* scores = scores_;
 #pragma GCC unroll 4
     for (int c = 0; c < Width; c++) {
       const int column = strips[c].column;
@@ -254,16 +297,16 @@ class ChunkAttention {
   template <int Height, int Width>
   [[gnu::noinline]] void gather(int d, Interval all, const float* scales) const {
     Sums sums[Height][Width] = {};
-    const int head_size = cache_.head_size;
+    const int stride = value_stride_;
     int block = all.from / block_size_, offset = all.from % block_size_ / kStep * kStep;
     for (; block * block_size_ < all.to; block++, offset = 0) {
-      const T* page = values_of(chunk_, block);
-      const T* values = page + offset * head_size + d * kStep;
+      const T* page = rows_of(block);
+      const T* values = page + offset * stride + d * kStep;
       const ptrdiff_t lead =
-          (in_cache(Height) ? values_of(chunk_, block + kLookahead) : keys_of(next_, block)) - page;
+          (in_cache(Height) ? rows_of(block + kLookahead) : keys_of(next_, block)) - page;
       const Operand* weights = weights_ + block * block_size_ + offset;
       const Operand* stop = weights_ + std::min(all.to, (block + 1) * block_size_);
-      for (; weights < stop; weights += kStep, values += head_size * kStep) {
+      for (; weights < stop; weights += kStep, values += stride * kStep) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < Width * kLanes * kStep; i += kCacheLine / sizeof(T))
           prefetch<Height>(values + lead + i);
@@ -280,12 +323,15 @@ class ChunkAttention {
 
   const KVCache& cache_;
   const Chunk chunk_, next_;
+  const float softcap_;
   float* const scores_;        // [kQueryRows, kScoreStride]
   float* const value_scales_;  // [kScoreStride], of integers
   Operand* const weights_;     // as the scores, which they replace unless they are integers
-  const Partial results_;      // [kQueryRows], of this chunk alone
+  const Partial results_;      // [kQueryRows], of this chunk alone; copies of latents follow
   const int block_size_ = cache_.block_size;
-  bool has_value_scales_ = false;
+  // Copies are padded, or a column of them would crowd into a few sets of the L1 cache.
+  const int value_stride_ = cache_.latent_size ? results_.width + kLanes : cache_.head_size;
+  bool has_values_ = false;
 };
 
 }  // namespace LOCKSTEP_ISA

@@ -12,7 +12,8 @@
 
 namespace LOCKSTEP_ISA {
 
-// out = x[rows] times the matrix. `rows` may be null, for all of x in order.
+// out = x[rows] times the matrix. `rows` may be null, for all of x in order. The rows of
+// `x` and `out` may be wider than the matrix.
 struct Product {
   const Matrix* matrix;
   Rows<const float> x;
@@ -138,7 +139,7 @@ class Multiplier {
   void pack_tile(const Band& band, int tile) const {
     const Product& product = *band.product;
     const int start = band.tile_start(tile), height = band.tile_start(tile + 1) - start;
-    const int whole = product.x.width / kRun, rest = product.x.width % kRun;
+    const int whole = product.matrix->inputs / kRun, rest = product.matrix->inputs % kRun;
     for (int r = 0; r < height; r++) {
       const int row = band.first_row + start + r;
       const float* x = product.x[product.rows ? product.rows[row] : row];

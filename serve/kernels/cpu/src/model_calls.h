@@ -52,18 +52,6 @@ inline void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gat
   new (self) Experts{std::move(gate_up), std::move(down)};
 }
 
-inline void make_cache(KVCache* self, CacheFormat format, int blocks, int block_size, int heads,
-                       int head_size) {
-  require(std::min({blocks, block_size, heads, head_size}) > 0 && block_size <= kChunk,
-          "the cache has an impossible shape");
-  new (self) KVCache(format, blocks, block_size, heads, head_size);
-}
-
-inline auto cache_pages(const KVCache& cache) {
-  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<3>>(
-      cache.page(0, 0), {size_t(cache.heads), size_t(cache.blocks), cache.page_bytes});
-}
-
 inline void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id,
                   float scale, Output result) {
   require(!table.gated, "a gated matrix is no embedding");
@@ -134,52 +122,6 @@ inline void add_gated(Runtime& runtime, Output total, Input input, Input gate_lo
       sigmoid_each(weight);
       add_scaled(out[t], x[t], weight[0][0], out.width);
     });
-  });
-}
-
-inline void rope_and_store(Runtime& runtime, Output projection, Input rope_table, Indices rope_rows,
-                           std::optional<Floats> query_norm, std::optional<Floats> key_norm,
-                           float epsilon, const KVCache& cache, Indices positions, Indices slots,
-                           Indices query_starts, IndexRows block_tables, Output result) {
-  const auto queries = rows_of(result);
-  const int kv_width = cache.heads * cache.head_size;
-  const auto qkv = rows_of(projection, queries.count, queries.width + 2 * kv_width);
-  const auto rope = rows_of(rope_table);
-  const auto rows = span_of(rope_rows, qkv.count);
-  const auto query_weight = query_norm ? span_of(*query_norm) : std::span<const float>{};
-  const auto key_weight = key_norm ? span_of(*key_norm) : std::span<const float>{};
-  const Batch batch = batch_of(qkv.count, positions, slots, query_starts, block_tables);
-  require(queries.width % kv_width == 0 && rope.width <= cache.head_size &&
-              (query_weight.empty() || queries.width % query_weight.size() == 0) &&
-              (key_weight.empty() || kv_width % key_weight.size() == 0),
-          "the heads do not match the cache");
-  runtime.launch([=, &runtime, &cache] {
-    check_batch(batch, cache);
-    check_indices(rows, rope.count, "a position is beyond the RoPE table");
-    runtime.pool.for_rows(qkv.count, qkv.width, [&](int t) {
-      float *query = qkv[t], *key = query + queries.width;
-      norm_heads(query, queries.width, query_weight, epsilon);
-      norm_heads(key, kv_width, key_weight, epsilon);
-      rotate_heads(query, queries.width + kv_width, cache.head_size, rope[rows[t]], rope.width / 2);
-      std::copy_n(query, queries.width, queries[t]);
-      const auto [index, offset] = std::div(batch.positions[t], cache.block_size);
-      cache.write(batch.block_tables[batch.slots[t]][index], offset, key, key + kv_width);
-    });
-  });
-}
-
-inline void attention(Runtime& runtime, Input input, const KVCache& cache, Indices positions,
-                      Indices slots, Indices query_starts, IndexRows block_tables, float scale,
-                      int window, int pinned, Output result) {
-  const auto queries = rows_of(input);
-  require(queries.width % (cache.heads * cache.head_size) == 0, "the heads do not match the cache");
-  require(window >= 0 && pinned >= 0, "the window or the pinned tokens are negative");
-  const Batch batch = batch_of(queries.count, positions, slots, query_starts, block_tables);
-  const AttentionCall call{
-      queries, &cache, batch, scale, window, pinned, rows_of(result, queries.count, queries.width)};
-  runtime.launch([=, &runtime] {
-    check_batch(call.batch, *call.cache);
-    runtime.attention.run(call);
   });
 }
 

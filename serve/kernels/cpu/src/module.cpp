@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "attention_calls.h"
 #include "instruction_sets.h"
 #include "model_calls.h"
 #include "recurrence_calls.h"
@@ -65,7 +66,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .def("__init__", make_cache)
       .def("pages", cache_pages, nb::rv_policy::reference_internal)
       .def_ro("heads", &KVCache::heads)
-      .def_ro("head_size", &KVCache::head_size);
+      .def_ro("head_size", &KVCache::head_size)
+      .def_ro("latent_size", &KVCache::latent_size)
+      .def_ro("value_size", &KVCache::value_size);
   nb::class_<Exchange>(m, "Exchange").def(nb::init<int, int, int>());
   nb::class_<Program>(m, "Program")
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
@@ -87,6 +90,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "convolve", convolve);
   define(runtime, "scan", scan);
   define(runtime, "gated_norm", gated_norm);
+  define(runtime, "linear_heads", linear_heads);
   define(runtime, "route", route_tokens);
   define(runtime, "mix_experts", mix_experts);
   define(runtime, "tally", tally);
