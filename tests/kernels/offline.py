@@ -37,7 +37,7 @@ from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
 from tests.kernels import machine_code
 
-TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product"
+TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product", "_head_product"
 MAX_TOKENS = 8192
 HIDDEN, INNER, VOCABULARY, EXPERTS, CONTEXT = 2048, 768, 49_155, 60, 131_072
 
@@ -94,6 +94,7 @@ class Model:
         clamped = Activation("clamped_silu", alpha=1.702, limit=7.0)
         self.experts = kernels.pack_experts(*experts)
         self.biased_experts = kernels.pack_experts(*experts, clamped, biases)
+        self.absorb = kernels.pack_heads([self.weight(512, 128)] * 128)
         cache_dtype = setup.cache or kernels.cache_dtypes(setup.dtype)[0]
         self.cache = kernels.new_cache(CacheShape(2**18, 16, kv_heads, size, cache_dtype))
 
@@ -122,6 +123,7 @@ class Model:
         kernels.add_gated(mixed, x, empty(tokens, 1, dtype=x.dtype))
         if self.setup == Setup(torch.bfloat16) or self.thorough:
             self.other_feed_forwards(x)
+            self.other_attentions(x, batch, window, pinned)
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
         table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)
         kernels.add_biases(logits, Biases(table.float(), table.byte(), ids, ids, ids))
@@ -129,6 +131,25 @@ class Model:
         kernels.penalize(logits, Penalties(history, table, ids, ids, marks, amounts))
         drawn = kernels.sample(logits, Draws(floats, ids, floats, floats, empty(tokens, 2)))
         kernels.logprobs(logits, drawn, top)
+
+    def other_attentions(self, x, batch, window, pinned):
+        """Gemma 4's widest with every option of the other families, and DeepSeek's."""
+        kernels, cache_dtype = self.kernels, self.cache.keys.elements.dtype
+        rope, gains, sinks = (
+            empty(*n, dtype=torch.float32) for n in [(CONTEXT, 64), (512,), (16,)]
+        )
+        wide = kernels.new_cache(CacheShape(2**18, 16, 2, 512, cache_dtype))
+        options = QKVOptions(rope, gains, gains, gains, 1e-6, 224, gains, 512, kv_parts=1)
+        queries = kernels.rope_and_store(x.new_empty(len(x), 34 * 512), wide, batch, options)
+        options = AttentionOptions(1.0, window, pinned, 8192, 50.0, sinks, gated=True)
+        kernels.attention(queries, wide, batch, options)
+
+        latent = kernels.new_cache(CacheShape(2**18, 16, 1, 64, cache_dtype, latent_size=512))
+        entries, queries = x.new_empty(len(x), 576), x.new_empty(len(x), 128 * 192)
+        kernels.rope_and_store(entries, latent, batch, QKVOptions(rope, value_norm=gains))
+        kernels.rope_and_store(queries, latent, batch, QKVOptions(rope, query_tail=128, kv_parts=0))
+        queries = kernels.linear_heads(queries, self.absorb, 64)
+        kernels.attention(queries, latent, batch, AttentionOptions(0.1, window, pinned))
 
     def other_feed_forwards(self, x):
         """Those of Gemma 4, Nemotron, DeepSeek, gpt-oss and Llama 4."""
