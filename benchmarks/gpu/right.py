@@ -22,12 +22,17 @@ SUITES = {
     "int8 repeats": ("test_cuda", "repeats and int8"),
     "int4 repeats": ("test_cuda", "repeats and int4"),
 }
+FAMILIES = {
+    "Gemma and gpt-oss": "gemma or gpt_oss",
+    "Qwen": "qwen",
+    "other families": "not (gemma or gpt_oss or qwen)",
+}
 SANITIZED = "bfloat16 and (products_in_16_bits or attention_in_16_bits) or different_filters"
 
 
-def pytest(file: str, selection: str) -> list[str]:
+def pytest(file: str, selection: str, folder: str = "kernels") -> list[str]:
     flags = "-v", "--tb=short", "-p", "no:cacheprovider", "-p", "benchmarks.gpu.right"
-    return python("pytest", *flags, f"tests/kernels/{file}.py", "-k", selection)
+    return python("pytest", *flags, f"tests/{folder}/{file}.py", "-k", selection)
 
 
 def pytest_runtest_logreport(report) -> None:
@@ -46,6 +51,9 @@ def sanitized(tool: str, seconds: float) -> Part:
 if __name__ == "__main__":
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "2"}
     suites = [Part(name, pytest(*suite), 330) for name, suite in SUITES.items()]
+    for name, selection in FAMILIES.items():
+        command = pytest("test_families", f"on_triton and ({selection})", "models")
+        suites.append(Part(name, [*command, "-m", "large"], 330))
     # The sanitizer comes second, when the kernels have been compiled.
     stages = suites, [sanitized("memcheck", 180), sanitized("racecheck", 180)]
     sys.exit(run(stages, argument_parser(__doc__).parse_args()))

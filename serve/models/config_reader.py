@@ -33,7 +33,7 @@ _NESTED_NAMES = {
 }
 _ENCODERS = (
     *("visual", "vision_model", "vision_tower", "audio_tower"),
-    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio"),
+    *("multi_modal_projector", "mm_projector", "embed_vision", "embed_audio", "vision_embedder"),
 )
 
 

@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from serve.bench import profile
 from serve.bench.ceilings import Ceilings, measure_ceilings
 from tests.checkpoints import SHAPE, load_oracle, save_model
+from tests.models.cases import CASES
 
 LAYERS, HIDDEN = SHAPE["num_hidden_layers"], SHAPE["hidden_size"]
 KV_BYTES = 2 * 2 * 12 * 2  # a token's key and value in one layer
@@ -57,6 +58,17 @@ def test_only_the_chosen_experts_are_charged(profiles, tmp_path, flags, bits):
     weights = LAYERS * 2 * 3 * 96 * 128
     assert total(decode, "flops", "experts") == 2 * weights
     assert total(decode, "bytes", "experts") == pytest.approx(weights * bits / 8, rel=0.03)
+
+
+def test_per_layer_embeddings_are_accounted_for_with_dummy_weights(profiles, tmp_path):
+    model = CASES["gemma4_text, with per-layer embeddings and shared KV"].save(tmp_path / "model")
+    _, decode = profiles(model, "--batch-size 3 --input-len 4 --num-iters 1 --load-format dummy")
+    with FlopCounterMode(display=False) as counter:
+        load_oracle(model)(torch.ones(3, 1, dtype=torch.long))
+    counts = counter.get_flop_counts()["Global"]
+    products = counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
+    assert total(decode, "flops", "linear", "logits") == pytest.approx(products)
+    assert all(decode["kernels"][name]["bytes"] for name in ("add", "multiply", "soft_cap"))
 
 
 @pytest.mark.parametrize(

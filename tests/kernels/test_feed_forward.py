@@ -11,6 +11,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import ExpertBiases, Router
+from tests.kernels.devices import FromHost, triton_kernels
 from tests.kernels.test_conformance import close, ints, product_tolerance, weight
 
 
@@ -52,7 +53,16 @@ def test_an_activation_is_right_and_the_same_for_any_number_of_rows(kernels, act
         assert torch.equal(kernels.linear(x[3 : 3 + rows], packed), whole[3 : 3 + rows])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of overflow
+@every_activation
+def test_triton_applies_an_activation_to_a_product_of_the_library_s(activation):
+    kernels, x, w = (
+        FromHost(triton_kernels(batch_invariant=False)),
+        torch.randn(5, 9),
+        weight(14, 9),
+    )
+    close(kernels.linear(x, kernels.pack_linear(w, None, activation)), ORACLES[activation](x @ w.T))
+
+
 @every_activation
 def test_an_activation_takes_huge_values_and_does_not_hide_nan(kernels, activation):
     x, w = torch.tensor([[3e4], [-3e4], [0], [torch.nan]]), torch.ones(1 + activation.gated, 1)
@@ -89,7 +99,6 @@ def test_sigmoids_that_round_to_one_are_chosen_by_their_logits(kernels):
     close(routing.weights, logits.topk(2).values.sigmoid())
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("logit", [torch.nan, -200.0])
 def test_a_token_with_no_scores_still_gets_different_experts(kernels, logit):
     router = Router(3, True, True, torch.zeros(12), groups=3, top_groups=2)
@@ -121,7 +130,6 @@ def test_experts_with_biases_other_activations_or_weighed_inputs(kernels, activa
     close(term([4, 0], [1, -1, -1, -1, 0]) + term([1, 2, 3], [-1, 0, 1, 2, -1]), expected)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("width", [7, 1030])
 def test_sums_products_and_caps_of_rows(kernels, width):
     total, x = torch.randn(5, width), torch.randn(5, width)

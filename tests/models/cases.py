@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.checkpoints import save_model
+from tests.checkpoints import VOCAB_SIZE, save_model
 
 
 class Case(NamedTuple):
@@ -36,6 +36,22 @@ GROUPED_EXPERTS = {
     "topk_group": 2,
     "routed_scaling_factor": 1.7,
     "first_k_dense_replace": 1,
+}
+GEMMA = {"pad_token_id": 0, "head_dim": 20, "sliding_window": 19, "final_logit_softcapping": 4.0}
+GEMMA3 = GEMMA | {
+    "query_pre_attn_scalar": 30,
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 2,
+    "rope_theta": 5000.0,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+GEMMA4 = GEMMA | {"global_head_dim": 40, "layer_types": ["sliding_attention", "full_attention"]}
+ENCODER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
 }
 QWEN_VL = {
     "head_dim": 16,
@@ -108,6 +124,52 @@ CASES = {
     ),
     "qwen3_vl_moe": Case(
         "qwen3_vl_moe", {"text_config": QWEN_VL | QWEN_EXPERTS, "vision_config": QWEN_VISION}
+    ),
+    "gemma2": Case(
+        "gemma2",
+        GEMMA | {"query_pre_attn_scalar": 7, "attn_logit_softcapping": 3.0, "attention_bias": True},
+    ),
+    "gemma3_text": Case("gemma3_text", GEMMA3 | {"tie_word_embeddings": False}),
+    "gemma3": Case(
+        "gemma3",
+        {
+            "text_config": GEMMA3 | {"final_logit_softcapping": None},
+            "vision_config": ENCODER | {"image_size": 4, "patch_size": 2},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "gemma4_text, with per-layer embeddings and shared KV": Case(
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 13, "vocab_size_per_layer_input": VOCAB_SIZE + 5}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "attention_bias": True},
+        novel=True,
+    ),
+    "gemma4, with experts and keys as values": Case(
+        "gemma4",
+        {
+            "text_config": GEMMA4
+            | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+            | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+            | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 29},
+            "vision_config": ENCODER | {"num_key_value_heads": 1, "position_embedding_size": 4},
+            "audio_config": ENCODER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8},
+        },
+        novel=True,
+    ),
+    "gemma4_unified": Case(
+        "gemma4_unified",
+        {
+            "text_config": GEMMA4,
+            "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2},
+        },
+    ),
+    "gpt_oss": Case(
+        "gpt_oss",
+        {"head_dim": 16, "sliding_window": 19, "intermediate_size": 72}  # square, as the real ones
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+        novel=True,
     ),
     "glm4_moe": Case(
         "glm4_moe",

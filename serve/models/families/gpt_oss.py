@@ -1,0 +1,30 @@
+"""gpt-oss: attention with learned sinks, and experts that are clamped and have biases."""
+
+from dataclasses import replace
+
+from serve.kernels.activation import Activation
+from serve.models.config_reader import Family, ModelConfig, read_attention, read_model, read_norm
+from serve.models.layers.mixture import MixtureSpec, RouterSpec
+from serve.models.spec import LayerSpec, ModelSpec
+
+
+def read(config: ModelConfig) -> ModelSpec:
+    return read_model(config, _read_layer)
+
+
+def _read_layer(config: ModelConfig, index: int) -> LayerSpec:
+    window, bias = config.sliding_window, config.attention_bias
+    attention = read_attention(config, index, window=window, qkv_bias=bias, output_bias=bias)
+    alpha, limit = float(config.swiglu_alpha), float(config.swiglu_limit)
+    mixture = MixtureSpec(
+        config.num_local_experts,
+        config.intermediate_size,
+        RouterSpec(config.num_experts_per_tok, renormalize=True, bias=True),
+        activation=Activation("clamped_silu", alpha=alpha, limit=limit),
+        bias=True,
+        layout="interleaved",
+    )
+    return LayerSpec(replace(attention, sinks=True), mixture, read_norm(config))
+
+
+FAMILY = Family("GptOssForCausalLM", read, renames={".mlp.router.": ".mlp.gate."})
