@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import date
 from hashlib import sha256
 from pathlib import Path
 
-from serve.checkpoints.weight_files import WeightFile
 from serve.config import Config
 from serve.core.code_digest import code_digest, library_versions
 from serve.engine.requests import Capacity
@@ -31,7 +31,7 @@ _TEXT_FILES = (
     *("chat_template.*", "additional_chat_templates/*"),
 )
 _TEXT_LIBRARIES = ("transformers", "tokenizers", "jinja2", "llguidance")
-_LARGEST_FILE_READ = 64 * 2**20
+_MOST_BYTES_READ = 64 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,18 +87,15 @@ def _texts(folder: Path, chat_template: str | None) -> list[bytes]:
 
 
 def _identify(model: ModelDescription) -> _Weights:
+    """By their contents where that is quick, and else by a stamp that includes the files' times."""
     files = model.weights.files + model.weights.patches
-    return _Weights(_hash(*map(_contents, files)), model.weight_version)
-
-
-def _contents(file: WeightFile) -> str:
-    """What stands for a file's contents. Reading all of a large one would hold up the start."""
-    stored = Path(file).resolve()
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
-        return stored.name  # the hub's cache names a file by its SHA-256
-    if os.path.getsize(file) > _LARGEST_FILE_READ:
-        return sha256(file.sample()).hexdigest()
-    return sha256(Path(file).read_bytes()).hexdigest()
+    stored, identity = [Path(file).resolve() for file in files], [model.weights.stamp]
+    with suppress(OSError):
+        if all(re.search("/blobs/[0-9a-f]{64}$", str(path)) for path in stored):
+            identity = [path.name for path in stored]  # the hub's cache names a file by its SHA-256
+        elif sum(map(os.path.getsize, files)) <= _MOST_BYTES_READ:
+            identity = [sha256(Path(file).read_bytes()).hexdigest() for file in files]
+    return _Weights(_hash(identity), model.weight_version)
 
 
 def _hash(*values: object) -> str:

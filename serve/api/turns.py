@@ -20,6 +20,8 @@ from serve.text.conversation import (
 from serve.text.frontend import Frontend
 from serve.text.turn import Turn, TurnParser
 
+PartKind = Literal["thought", "text", "call"]
+
 CHARACTERS_PER_COST = 512  # as many are copied or encoded in the time that a token is written
 
 
@@ -27,7 +29,7 @@ CHARACTERS_PER_COST = 512  # as many are copied or encoded in the time that a to
 class Part:
     """A thought, a text or a call, in an assistant's turn."""
 
-    kind: Literal["thought", "text", "call"]
+    kind: PartKind
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     name: str = ""  # of the tool that it calls
     call_id: str = ""
@@ -144,10 +146,8 @@ class PartsReply(ABC):
         [news] = output.outputs
         if not (news.token_ids or news.finish_reason):
             return
-        self.prompt_tokens, self.cached_tokens = (
-            len(output.prompt_token_ids),
-            output.num_cached_tokens,
-        )
+        self.prompt_tokens = len(output.prompt_token_ids)
+        self.cached_tokens = output.num_cached_tokens
         self.fingerprint = self.origin.fingerprint(news.weight_versions)
         if not self.started:
             self.started = True
@@ -167,9 +167,7 @@ class PartsReply(ABC):
                     yield from self.closed(self.parts[-1], event.reason not in ("stop", "calls"))
                     yield from self.ended(event, news.stop_reason)
 
-    def _add(
-        self, kind: Literal["thought", "text", "call"], text: str, name: str | None = None
-    ) -> Iterator[Json]:
+    def _add(self, kind: PartKind, text: str, name: str | None = None) -> Iterator[Json]:
         if name is not None or not self.parts or self.parts[-1].kind != kind:
             if self.parts:
                 yield from self.closed(self.parts[-1], cut_short=False)

@@ -41,7 +41,15 @@ def agent_server(tagged):
 
 
 @pytest.fixture(scope="session")
-def scripted(tagged):
+def warm_scripted(tagged):
     server = ScriptedServer(tagged)
     yield server
     server.frontend.close()
+
+
+@pytest.fixture
+def scripted(warm_scripted):
+    warm_scripted.says("Fine.")
+    if warm_scripted.options:
+        warm_scripted.restart()
+    return warm_scripted

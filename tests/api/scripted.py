@@ -1,6 +1,7 @@
 """The whole app in this process, over a model that writes what the test tells it to."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import anthropic
@@ -69,12 +70,11 @@ class ScriptedServer:
         self.frontend = Frontend(config, description, Tokenizer(folder), capacity)
         self.fingerprint = Fingerprint(config, description, capacity, [])
         self.observers = []
-        self.says("Fine.")
         self.restart()
 
-    def restart(self, store_bytes=2**20, places=8):
-        options = AppOptions([self.model], KEYS, [], 2**18, places, False, store_bytes)
-        app = App(options, ConnectionLimit(1000))
+    def restart(self, **options):
+        self.options, usual = options, AppOptions([self.model], KEYS, [], 2**18, 8, False, 2**20)
+        app = App(replace(usual, **options), ConnectionLimit(1000))
         parts = {"frontend": self.frontend, "fingerprint": self.fingerprint, "tracker": self}
         app.add_model(SimpleNamespace(**parts))
         app.stop_waiting()

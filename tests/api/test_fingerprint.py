@@ -2,6 +2,7 @@
 
 import datetime
 import shutil
+from hashlib import sha256
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,18 @@ def test_one_byte_of_a_file_changes_it(tiny, tmp_path, name):
     file = shutil.copytree(tiny, tmp_path / "copy") / name
     file.write_bytes(file.read_bytes() + b" ")
     assert of(file.parent) != of(tiny)
+
+
+def test_weights_too_large_to_read_count_by_their_time_unless_the_hub_named_them(
+    tiny, tmp_path, monkeypatch
+):
+    hashed, copy = of(tiny), shutil.copytree(tiny, tmp_path / "copy", copy_function=shutil.copyfile)
+    monkeypatch.setattr(fingerprint, "_MOST_BYTES_READ", 0)
+    assert of(copy) != of(tiny)
+    file = copy / "model.safetensors"
+    (blobs := tmp_path / "blobs").mkdir()
+    file.symlink_to(file.rename(blobs / sha256(file.read_bytes()).hexdigest()))
+    assert of(copy) == hashed
 
 
 def test_it_changes_with_the_date_only_if_the_template_shows_that(tiny, monkeypatch):

@@ -24,7 +24,6 @@ TURN = f"<think>Hm 🌶</think>One moment.{call('find', id=42)}{call('now')}"
 
 @pytest.fixture
 def server(scripted):
-    scripted.says("Fine.")
     return scripted
 
 
@@ -141,3 +140,9 @@ def test_errors_have_anthropics_shape_wherever_they_arise(server, fields, status
     assert (response.status_code, body["type"]) == (status, "error")
     assert body["error"]["type"] == (kind or "invalid_request_error")
     assert re.search(said, body["error"]["message"])
+
+
+@pytest.mark.parametrize("path", [PATH, f"{PATH}/count_tokens", "/v1/responses"])
+def test_agents_requests_need_a_place_in_the_queue(server, path):
+    server.restart(max_num_queued_reqs=0)
+    assert "--max-num-queued-reqs" in server.post(path, ASK | {"input": "Hi"}).text

@@ -7,6 +7,7 @@ import openai
 import pytest
 from openai.types.responses import Response
 
+from serve.api.responses import store
 from serve.errors import EngineError
 from tests.api.agent_requests import CODEX
 from tests.api.scripted import KEYS, call, valid_events
@@ -19,14 +20,7 @@ TURN = f"<think>Hm 🌶</think>One moment.{call('find', id=42)}{call('now')}"
 
 @pytest.fixture
 def server(scripted):
-    scripted.says("Fine.")
     return scripted
-
-
-@pytest.fixture
-def restart(server):
-    yield server.restart
-    server.restart()
 
 
 def create(server, text="Hi", **fields):
@@ -164,8 +158,8 @@ def test_a_response_can_be_retrieved_until_it_is_deleted_and_its_successors_go_o
     assert server.prompt.startswith("user:Hi\nassistant:Fine.\nuser:More\nassistant:Fine.\n")
 
 
-def test_a_key_can_neither_reach_nor_push_out_another_keys_responses(server, restart):
-    restart(store_bytes=100_000)
+def test_a_key_can_neither_reach_nor_push_out_another_keys_responses(server):
+    server.restart(response_store_bytes=100_000)
     mine, other = create(server), server.client.with_options(api_key=KEYS[1]).responses
     for action in other.retrieve, other.delete:
         with pytest.raises(openai.NotFoundError):
@@ -182,8 +176,18 @@ def test_a_key_can_neither_reach_nor_push_out_another_keys_responses(server, res
     assert server.client.responses.retrieve(mine.id).id == mine.id
 
 
-def test_with_the_store_off_nothing_is_kept_and_the_reply_says_so(server, restart):
-    restart(store_bytes=0)
+def test_a_small_request_cannot_recall_without_bound(server, monkeypatch):
+    monkeypatch.setattr(store, "MAX_RECALLED_BYTES", 1000)
+    first = create(server, "a" * 1000)
+    reference = {"type": "item_reference", "id": first.output[0].id}
+    create(server, [reference])
+    for fields in {"text": [reference] * 9}, {"previous_response_id": first.id}:
+        with pytest.raises(openai.BadRequestError, match="over 1,000 bytes"):
+            create(server, **fields)
+
+
+def test_with_the_store_off_nothing_is_kept_and_the_reply_says_so(server):
+    server.restart(response_store_bytes=0)
     response = create(server, store=True)
     assert response.store is False
     with pytest.raises(openai.BadRequestError, match="keeps none"):

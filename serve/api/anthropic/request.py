@@ -17,6 +17,7 @@ from serve.sampling_params import MAX_STOP_STRINGS, StructuredOutputsParams
 from serve.text.conversation import Conversation, Function, ToolUse
 from serve.text.frontend import Frontend
 
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {"container": (), "mcp_servers": ([],)}
 # Claude Code's first system block. It differs in every request, so no prefix would be shared.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -151,7 +152,7 @@ class PromptFields(Schema):
 class MessagesRequest(SamplingFields, PromptFields):
     """A request for the assistant's next message, or for the rest of its last one."""
 
-    unsupported = {"container": (), "mcp_servers": ([],)}  # noqa: RUF012
+    unsupported = _UNSUPPORTED
 
     max_tokens: int
     stop_sequences: Items[str] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
@@ -159,7 +160,7 @@ class MessagesRequest(SamplingFields, PromptFields):
 
     def formats(self) -> Mapping[str, StructuredOutputsParams | None]:
         wanted = self.output_config.format or self.output_format
-        return {"output_config": wanted and StructuredOutputsParams(json=wanted.definition)}
+        return {"output_config": StructuredOutputsParams(json=wanted.definition)} if wanted else {}
 
     def job(self, frontend: Frontend, origin: Origin) -> Job:
         own: Json = {"stop": self.stop_sequences} if self.stop_sequences else {}

@@ -54,7 +54,7 @@ class JsonSchema(Schema):
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp has it
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's
 
     def structure(self) -> StructuredOutputsParams | None:
         schema = self.json_schema.definition if self.json_schema else self.definition

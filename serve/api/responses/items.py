@@ -8,12 +8,9 @@ from pydantic import Field, TypeAdapter
 
 from serve.api.bodies import Items, Schema, by_type, text_as
 from serve.api.encoding import Json
-from serve.api.responses.store import ResponseStore
+from serve.api.responses.store import ResponseStore, check_recalled
 from serve.api.responses.tools import qualified
 from serve.api.turns import Part, as_messages
-from serve.errors import RequestError
-
-_MAX_REFERENCED_BYTES = 16 * 2**20  # or a small body could name one long item without end
 
 
 class TextPart(Schema):
@@ -84,6 +81,7 @@ class ItemReference(Schema):
 Item = Annotated[
     MessageItem | ReasoningItem | CallItem | CallOutputItem | ItemReference, by_type("message")
 ]
+Input = Annotated[Items[Item], text_as(lambda text: [{"role": "user", "content": text}])]
 _OUTPUT_ITEM: TypeAdapter[MessageItem | ReasoningItem | CallItem] = TypeAdapter(
     MessageItem | ReasoningItem | CallItem
 )
@@ -94,11 +92,8 @@ def messages_of(items: Iterable[Item], store: ResponseStore) -> list[Json]:
     for item in items:
         if isinstance(item, ItemReference):
             stored = store.item(item.id)
-            if (referenced := referenced + len(stored)) > _MAX_REFERENCED_BYTES:
-                raise RequestError(
-                    f"The items that are referred to have over {_MAX_REFERENCED_BYTES:,} bytes.",
-                    "input",
-                )
+            referenced += len(stored)
+            check_recalled(referenced, "input")
             item = _OUTPUT_ITEM.validate_json(stored)
         entries.append(item.entry())
     return as_messages(entries)

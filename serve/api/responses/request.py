@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from serve.api.bodies import Items, Schema, text_as
+from serve.api.bodies import Items, Schema
 from serve.api.encoding import STREAMED, Encoded, Json, Pieces
 from serve.api.jobs import Job, Origin
-from serve.api.responses.items import Item, messages_of, output_messages
+from serve.api.responses.items import Input, messages_of, output_messages
 from serve.api.responses.reply import ResponseReply
 from serve.api.responses.store import ResponseStore, StoredResponse
 from serve.api.responses.tools import Mode, Tool, ToolChoice, functions, tool_use
@@ -21,13 +21,20 @@ from serve.sampling_params import SamplingParams, StructuredOutputsParams
 from serve.text.conversation import Conversation
 from serve.text.frontend import Frontend
 
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "background": (False,),
+    "conversation": (),
+    "moderation": (),
+    "prompt": (),
+    "top_logprobs": (0,),
+}
 _LOGPROBS = "message.output_text.logprobs"
 
 
 class OutputFormat(Schema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class TextOptions(Schema):
@@ -41,17 +48,9 @@ class Reasoning(Schema):
 class ResponsesRequest(SamplingFields):
     """A request for the next turn of a conversation, which may begin in a stored response."""
 
-    unsupported = {  # noqa: RUF012
-        "background": (False,),
-        "conversation": (),
-        "moderation": (),
-        "prompt": (),
-        "top_logprobs": (0,),
-    }
+    unsupported = _UNSUPPORTED
 
-    input: Annotated[Items[Item], text_as(lambda text: [{"role": "user", "content": text}])] = (
-        Field(default_factory=list)
-    )
+    input: Input = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: Items[Tool] = Field(default_factory=list)
@@ -87,8 +86,10 @@ class ResponsesRequest(SamplingFields):
             raise RequestError(f"{_LOGPROBS} is not supported. Use chat for logprobs.", "include")
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         params = self.sampling_params(frontend.default_params, max_tokens=limit)
-        history = self._history()
-        conversation = self._conversation(history)
+        previous = self.previous_response_id
+        earlier = self._responses.history(previous) if previous else []
+        added = messages_of(self.input, self._responses)
+        conversation = self._conversation(earlier, added)
         tools = tool_use(conversation.tools, self.tool_choice, self.parallel_tool_calls)
         prompt, turn = open_turn(frontend, conversation, tools)
         stored = self.store and self._responses.max_bytes > 0
@@ -99,7 +100,7 @@ class ResponsesRequest(SamplingFields):
             tokenizer=frontend.tokenizer,
             tools=self.tools,
             echo=self._echo(params, stored),
-            keep=partial(_keep, self._responses, _lines(history)) if stored else None,
+            keep=partial(_keep, self._responses, [*earlier, _lines(added)]) if stored else None,
         )
         return Job(
             prompts=[prompt],
@@ -111,18 +112,14 @@ class ResponsesRequest(SamplingFields):
             priority=self.priority,
         )
 
-    def _history(self) -> list[Json]:
-        """Without the instructions, which hold for one response only."""
-        previous = self.previous_response_id
-        earlier = self._responses.history(previous).splitlines() if previous else []
-        if not (earlier or self.input or self.instructions):
-            raise RequestError("input is empty.", "input")
-        return [*map(json.loads, earlier), *messages_of(self.input, self._responses)]
-
-    def _conversation(self, history: list[Json]) -> Conversation:
+    def _conversation(self, earlier: Pieces, added: list[Json]) -> Conversation:
+        """Instructions hold for one response, so they are no part of its history."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        history = [json.loads(line) for piece in earlier for line in piece.splitlines()]
+        if not (system or history or added):
+            raise RequestError("input is empty.", "input")
         return Conversation(
-            messages=system + history,
+            messages=system + history + added,
             tools=functions(self.tools),
             reasoning_effort=self._effort,
             template_variables=self.chat_template_kwargs,
@@ -163,7 +160,7 @@ def _lines(messages: Sequence[Json]) -> bytes:
 
 
 def _keep(
-    store: ResponseStore, history: bytes, response_id: str, body: Pieces, items: Sequence[bytes]
+    store: ResponseStore, history: Pieces, response_id: str, body: Pieces, items: Sequence[bytes]
 ) -> None:
-    history += _lines(output_messages(items))
-    store.add(response_id, StoredResponse(body, items, history))
+    output = _lines(output_messages(items))
+    store.add(response_id, StoredResponse(body, items, [*history, output]))

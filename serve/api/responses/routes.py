@@ -17,11 +17,11 @@ def responses_routes(
     model: ServedModel, tracker: RequestTracker, api_keys: Sequence[str], store_bytes: int
 ) -> APIRouter:
     """Each key has a store and an equal share, so none can read or push out another's responses."""
-    router, owners = APIRouter(route_class=ThreadedBodyRoute), set(api_keys) or {None}
+    router, owners = APIRouter(route_class=ThreadedBodyRoute), set(api_keys) or {""}
     stores = {owner: ResponseStore(store_bytes // len(owners)) for owner in owners}
 
     def store_of(http: Request) -> ResponseStore:
-        return stores[http.scope.get("auth")]
+        return stores[http.scope.get("auth", "")]
 
     @router.post("/v1/responses")
     async def create_response(request: ResponsesRequest, http: Request) -> Response:

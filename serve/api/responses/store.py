@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from serve.api.encoding import Pieces
 from serve.api.errors import UnknownResponseError
+from serve.errors import RequestError
 
+MAX_RECALLED_BYTES = 8 * 2**20
 _OVERHEAD_BYTES = 128  # about what Python spends on a bytes object and the references to it
 
 
@@ -17,16 +19,28 @@ class StoredResponse:
 
     body: Pieces
     items: Sequence[bytes]  # of its output; they are among the body's pieces too
-    history: bytes  # all the messages up to its end, so that it outlives those before it
+    # All the messages up to its end, a line each. It shares them with the responses before it, but
+    # counts them as its own, since it may outlive those.
+    history: Pieces
 
     @property
     def size(self) -> int:
-        return sum(len(piece) + _OVERHEAD_BYTES for piece in (*self.body, self.history))
+        pieces = self.body + self.history
+        return sum(map(len, pieces)) + len(pieces) * _OVERHEAD_BYTES
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """It says where the item is, so the store needs no index of items."""
     return f"{prefix}_{response_id.removeprefix('resp_')}{index:06}"
+
+
+def check_recalled(size: int, param: str) -> None:
+    """The context is no bound, since a template may leave out much, such as old thoughts."""
+    if size > MAX_RECALLED_BYTES:
+        raise RequestError(
+            f"{param} names over {MAX_RECALLED_BYTES:,} bytes of stored responses. Send less.",
+            param,
+        )
 
 
 class ResponseStore:
@@ -61,10 +75,11 @@ class ResponseStore:
             self._bytes -= size
         return response is not None
 
-    def history(self, response_id: str) -> bytes:
-        if response := self.get(response_id):
-            return response.history
-        raise UnknownResponseError(self.missing(response_id), "previous_response_id")
+    def history(self, response_id: str) -> Pieces:
+        if not (response := self.get(response_id)):
+            raise UnknownResponseError(self.missing(response_id), "previous_response_id")
+        check_recalled(sum(map(len, response.history)), "previous_response_id")
+        return response.history
 
     def item(self, id_: str) -> bytes:
         place = id_.partition("_")[2]

@@ -41,13 +41,12 @@ class CustomTool(Schema):
     format: Annotated[TextFormat | GrammarFormat, by_type()] = TextFormat(type="text")
 
     def function(self) -> Function:
+        grammar = None
         match self.format:
             case GrammarFormat(syntax="regex", definition=definition):
                 grammar = StructuredOutputsParams(regex=definition)
             case GrammarFormat(definition=definition):
                 grammar = StructuredOutputsParams(grammar=definition)
-            case _:
-                grammar = None
         return Function(self.name, self.description, freeform=True, grammar=grammar)
 
 
