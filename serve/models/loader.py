@@ -1,6 +1,6 @@
 """Turns a checkpoint's tensors into what one rank's kernels take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Protocol, Self
@@ -68,6 +68,7 @@ class Loader:
         self.expert_parallel = config.enable_expert_parallel
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS[config.quantization]
+        self.factors: Mapping[str, Tensor] = {}  # by which a part wants its tensors multiplied
         self._model, self._packer = model, packer
         self._tables: dict[Rope | PositionScale, Tensor] = {}
 
@@ -192,7 +193,11 @@ class Loader:
         if (fused := f"{prefix}.{projection.fused}.{suffix}") in source:
             whole = source.read(fused, sum(sizes.values()), *inputs)
             return _join_rows(whole.split(list(sizes.values())), projection)
-        return _join_rows([source.read(n, size, *inputs) for n, size in sizes.items()], projection)
+        return _join_rows([self._read(n, size, *inputs) for n, size in sizes.items()], projection)
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.source.read(name, *shape)
+        return (tensor * self.factors[name]).to(tensor.dtype) if name in self.factors else tensor
 
     def _convert(self, weight: Tensor, projection: Projection, min_bits: int = 0) -> Weight:
         weight = weight[:, projection.columns.indices].to(self.dtype).contiguous()

@@ -74,9 +74,11 @@ class AttentionSpec(MixerSpec):
         return replace(self, window=min(self.window or window, window), pinned=pinned)
 
     def load(self, loader: Loader, layer: str) -> Attention:
-        from serve.kernels.protocol import AttentionOptions  # which needs torch
+        from serve.kernels.protocol import AttentionOptions  # these need torch
+        from serve.models.equalization import projection_factors
 
         prefix, mesh, hidden = f"{layer}.self_attn", loader.mesh, loader.hidden
+        loader.factors = projection_factors(self, loader.source, prefix, hidden.size)
         heads, kv_heads = self._split_heads(mesh.rank, mesh.size)
         qkv = Projection(prefix, self._qkv_rows(heads, kv_heads), hidden, "qkv_proj")
         output = Projection(prefix, {"o_proj": hidden}, heads.times(self.head_size))
@@ -112,7 +114,8 @@ class AttentionSpec(MixerSpec):
         return dict(rows[: 1 + self._kv_parts])
 
     def _load_qkv_options(self, loader: Loader, prefix: str) -> QKVOptions:
-        from serve.kernels.protocol import QKVOptions  # which needs torch
+        from serve.kernels.protocol import QKVOptions  # these need torch
+        from serve.models.equalization import equalized_norms
 
         options = QKVOptions(
             rope=loader.rope_table(self.rope) if self.rope else None,
@@ -130,10 +133,14 @@ class AttentionSpec(MixerSpec):
                 return loader.ones(size)
             return loader.vector(f"{prefix}.{name}.weight", size) + norm.offset
 
+        queries = weight("q_norm", self.heads)
+        keys = weight("k_norm", self.kv_heads) if self._kv_parts else None
+        if keys is not None and norm.per_head and not norm.values:
+            queries, keys = equalized_norms(self, queries, keys)
         return replace(
             options,
-            query_norm=weight("q_norm", self.heads),
-            key_norm=weight("k_norm", self.kv_heads) if self._kv_parts else None,
+            query_norm=queries,
+            key_norm=keys,
             value_norm=loader.ones(self.head_size) if norm.values else None,
             epsilon=norm.epsilon,
         )

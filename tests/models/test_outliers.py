@@ -1,0 +1,83 @@
+"""The default arithmetic is never worse than bfloat16, however uneven a model's activations are.
+
+Each case moves a power of two from one tensor to another, which changes nothing in floats.
+"""
+
+from functools import cache
+
+import pytest
+import torch
+
+from serve import LLM, SamplingParams
+from serve.kernels.outliers import has_outliers
+from tests.checkpoints import load_oracle, oracle_logprobs, random_prompt, save_model, shaken_copy
+
+HEAD = 12
+TWO = [3, 4]
+PAIRS = [3, 4, 3 + HEAD // 2, 4 + HEAD // 2]  # which RoPE turns together
+
+
+def in_heads(count, places):
+    return [head * HEAD + place for head in range(count) for place in places]
+
+
+# The rows that are multiplied, and the columns or rows that are divided.
+CASES = {
+    "norm": (
+        {"input_layernorm": TWO, "post_attention_layernorm": TWO},
+        dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), (..., TWO)),
+    ),
+    "activation": ({"up_proj": TWO}, {"down_proj": (..., TWO)}),
+    "value": ({"v_proj": in_heads(2, TWO)}, {"o_proj": (..., in_heads(6, TWO))}),
+    "key norm": ({"k_norm": PAIRS}, {"q_norm": PAIRS}),
+    "key": ({"k_proj": in_heads(2, PAIRS)}, {"q_proj": in_heads(6, PAIRS)}),
+}
+
+
+PROMPT = random_prompt(200)
+IDS = PROMPT["prompt_token_ids"]
+
+
+@pytest.fixture(scope="module")
+def even(tmp_path_factory):
+    """A family's folder, its logprobs in float32, and their mean error in bfloat16."""
+
+    @cache
+    def even(family):
+        folder = save_model(tmp_path_factory.mktemp(family), family, torch.bfloat16, head_dim=HEAD)
+        right, rounded = (
+            oracle_logprobs(load_oracle(folder, dtype), IDS)[range(len(IDS) - 1), IDS[1:]].float()
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        return folder, right, (rounded - right).abs().mean()
+
+    return even
+
+
+@pytest.mark.parametrize("factor", [1 / 1024, 1 / 64, 16, 1024, 8192])
+@pytest.mark.parametrize("case", CASES)
+def test_outliers_leave_the_default_better_than_bfloat16(even, tmp_path, case, factor):
+    def change(name, tensor):
+        for places, by in zip(CASES[case], (factor, 1 / factor), strict=True):
+            where = places.get(name.split(".")[-2])
+            if where and (tensor.ndim == 2 or isinstance(where, list)):
+                tensor[where] *= by
+        return tensor
+
+    folder, right, in_bfloat16 = even("qwen3" if case == "key norm" else "qwen2")
+    llm = LLM(shaken_copy(folder, tmp_path, change=change))
+    [result] = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    ours = [
+        each[id_].logprob for each, id_ in zip(result.prompt_logprobs[1:], IDS[1:], strict=True)
+    ]
+    assert (torch.tensor(ours) - right).abs().mean() < in_bfloat16
+
+
+def test_uneven_rows_and_dead_columns_keep_a_matrix_in_fixed_point():
+    weight = torch.randn(300, 64, generator=torch.Generator().manual_seed(0))
+    weight[::9] *= 8192
+    weight[18] = weight[:, 5] = 0
+    weight[:, 7] *= 1e-20
+    assert not has_outliers(weight)
+    weight[:, 8] /= 1024
+    assert has_outliers(weight)
