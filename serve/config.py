@@ -35,6 +35,12 @@ class Config:
     chat_template: str | None = _option(
         None, "a Jinja template, or its file, to replace the model's"
     )
+    tool_call_parser: str | None = _option(
+        None, "the format of tool calls, if not the one that the chat template shows"
+    )
+    reasoning_parser: str | None = _option(
+        None, "the format of thoughts, if not the one that the chat template shows"
+    )
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
     kernels: Literal["auto", "cpu", "triton", "reference"] = _option("auto", "the kernel back end")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(

@@ -28,7 +28,8 @@ PUBLIC = {
     "SamplingParams": """n temperature top_k top_p min_p presence_penalty frequency_penalty
         repetition_penalty logit_bias seed max_tokens min_tokens ignore_eos stop stop_token_ids
         include_stop_str_in_output skip_special_tokens logprobs prompt_logprobs
-        truncate_prompt_tokens structured_outputs""",
+        truncate_prompt_tokens structured_outputs allowed_token_ids bad_words
+        thinking_token_budget""",
     "StructuredOutputsParams": "json json_object regex choice grammar",
 }
 

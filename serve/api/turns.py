@@ -11,13 +11,10 @@ from serve.api.jobs import Origin
 from serve.outputs import RequestOutput
 from serve.text.conversation import (
     CallDelta,
-    Conversation,
     TextDelta,
     ThoughtDelta,
-    ToolUse,
     TurnEnd,
 )
-from serve.text.frontend import Frontend
 from serve.text.turn import Turn, TurnParser
 
 PartKind = Literal["thought", "text", "call"]
@@ -37,12 +34,6 @@ class Part:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
-
-
-def open_turn(frontend: Frontend, conversation: Conversation, tools: ToolUse) -> tuple[str, Turn]:
-    """The prompt, and the turn that the model is to write after it."""
-    prompt, template = frontend.chat_template.render_conversation(conversation)
-    return prompt, Turn.after(prompt, template, tools)
 
 
 def as_messages(entries: Iterable[Part | Json]) -> list[Json]:

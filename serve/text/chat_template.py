@@ -1,51 +1,78 @@
-"""From a conversation in OpenAI's shape to the text of a prompt."""
+"""From a conversation to the text of a prompt, and the turn that will answer it."""
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from serve.errors import RequestError, StartupError
-from serve.text.conversation import Conversation, Function
-from serve.text.dialects import call_dialect, thought_dialect
-from serve.text.dialects.base import ThoughtDialect
+from serve.text.conversation import Conversation, Function, ToolUse
+from serve.text.dialects.base import Call, CallDialect
+from serve.text.dialects.schemas import parameters
+from serve.text.dialects.think import THINK, ThoughtDialect
+from serve.text.messages import PlainMessage, arrangements, plain, with_instructions
+from serve.text.template_profile import MARK, PROBE_TOOLS, TemplateProfile, named
 from serve.text.tokenizer import Message, Tokenizer
+from serve.text.turn import Turn
 
 Tools = Sequence[Mapping[str, Any]]
 
+_INSTRUCTIONS = """You can call these tools:
+{tools}
+If you need one, call it like this:
+{example}"""
+
 
 class ChatTemplate:
-    """The model's chat template or the user's replacement, and what each needs of its input."""
+    """The model's chat template or the user's replacement. The parsers are names of dialects."""
 
-    def __init__(self, tokenizer: Tokenizer, replacement: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        replacement: str | None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._replacement = None if replacement is None else _read_template(replacement)
-
-    def source(self, tools: Tools | None) -> str:
-        """A model may have a second template for conversations with tools."""
-        return self._replacement or self._tokenizer.chat_template(tools)
+        self._parsers = tool_call_parser, reasoning_parser
+        self._profiles: dict[str, TemplateProfile] = {}  # by source
+        if tool_call_parser:
+            named(CallDialect, tool_call_parser)
+        self._thoughts = named(ThoughtDialect, reasoning_parser) if reasoning_parser else THINK
 
     @property
     def thoughts(self) -> ThoughtDialect:
         """The format of thoughts, for a prompt that comes with no turn."""
         try:
-            return thought_dialect(self.source(None))
+            return self._profile(self._source(None)).thoughts
         except RequestError:  # there is no template
-            return thought_dialect("")
+            return self._thoughts
 
-    def render_conversation(self, conversation: Conversation) -> tuple[str, str]:
-        """The prompt, and the source of the template that made it."""
+    def render_conversation(
+        self, conversation: Conversation, use: ToolUse | None = None
+    ) -> tuple[str, Turn]:
+        """The prompt, and the turn that follows it. By default, any tool may be called."""
+        use = use or ToolUse(tuple(conversation.tools))
         tools = list(map(_tool, conversation.tools))
-        source = self.source(tools or None)
-        prompt = self.render(
+        source = self._source(tools)
+        profile = self._profile(source)
+        if use.functions and not profile.knows_calls:  # only calls in our format could be parsed
+            profile = replace(profile, lists_tools=False, writes_calls=False)
+        prompt = self._render(
+            profile,
             conversation.messages,
-            tools=tools,
-            chat_template_kwargs=_variables(conversation, source),
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
+            tools,
+            self._variables(conversation, source),
+            conversation.add_generation_prompt,
+            conversation.continue_final_message,
         )
-        return prompt, source
+        return prompt, _turn_after(prompt, conversation, profile, use)
 
     def render(
         self,
@@ -57,8 +84,25 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         """The prompt has its special tokens already, so add none."""
-        source = self.source(tools or None)
-        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        return self._render(
+            self._profile(self._source(tools)),
+            messages,
+            tools or [],
+            chat_template_kwargs or {},
+            add_generation_prompt,
+            continue_final_message,
+        )
+
+    def _render(
+        self,
+        profile: TemplateProfile,
+        given: Sequence[Message],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool | None,
+        continue_final_message: bool,
+    ) -> str:
+        if not given or not all(isinstance(m, Mapping) and "role" in m for m in given):
             raise RequestError("messages must be one or more objects with a role.", "messages")
         if add_generation_prompt and continue_final_message:
             raise RequestError(
@@ -67,14 +111,107 @@ class ChatTemplate:
             )
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
-        return self._tokenizer.apply_chat_template(
-            [_adapt(message, source) for message in messages],
-            chat_template_kwargs or {},
-            chat_template=source,
-            tools=tools or None,
+        source, messages = self._source(tools), list(map(plain, given))
+        if "developer" not in source:
+            messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
+        if tools and not profile.lists_tools:
+            messages, tools = with_instructions(messages, _describe(tools, profile.calls)), []
+        render = partial(
+            profile.render,
+            partial(self._apply, source),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            variables=variables,
         )
+        messages = _all_shown(messages, partial(render, tools=PROBE_TOOLS if tools else None))
+        try:
+            return render(messages, tools=tools or None)
+        except RequestError:
+            if not tools:
+                raise
+        # Templates assume more of a tool than a schema promises, such as a description.
+        with suppress(RequestError, LookupError, TypeError, AttributeError):
+            return render(messages, tools=list(map(_completed, tools)))
+        return render(with_instructions(messages, _describe(tools, profile.calls)), tools=None)
+
+    def _variables(self, conversation: Conversation, source: str) -> dict[str, Any]:
+        """Effort and thinking are hints, which a template is free to ignore."""
+        variables: dict[str, Any] = {}
+        if conversation.documents:
+            if "documents" not in source:
+                raise RequestError("This model's chat template takes no documents.", "documents")
+            variables["documents"] = conversation.documents
+        thinking, effort = conversation.thinking, conversation.reasoning_effort
+        if thinking is None and effort:
+            thinking = effort != "none"
+        if thinking is not None:
+            variables["enable_thinking"] = variables["thinking"] = thinking
+        if effort := "none" if thinking is False else effort:
+            hint = {"reasoning_effort": self._profile(source).thoughts.efforts.get(effort, effort)}
+            with suppress(RequestError):  # some templates refuse the levels that they lack
+                self._apply(source, [{"role": "user", "content": "Hello"}], hint, tools=PROBE_TOOLS)
+                variables |= hint
+        return {**variables, **conversation.template_variables}
+
+    def _source(self, tools: Tools | None) -> str:
+        """A model may have a second template for conversations with tools."""
+        return self._replacement or self._tokenizer.chat_template(tools or None)
+
+    def _profile(self, source: str) -> TemplateProfile:
+        if source not in self._profiles:
+            render = partial(self._apply, source)
+            self._profiles[source] = TemplateProfile.probe(source, render, *self._parsers)
+        return self._profiles[source]
+
+    def _apply(
+        self,
+        source: str,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        **options: Any,
+    ) -> str:
+        apply = self._tokenizer.apply_chat_template
+        return apply(messages, variables, chat_template=source, **options)
+
+
+def _all_shown(messages: list[PlainMessage], render: partial[str]) -> list[PlainMessage]:
+    """The first arrangement of which the template shows every message, tried with marks as text."""
+    if [message.role for message in messages] == ["user"]:
+        return messages
+    errors = []
+    for arranged in arrangements(messages):
+        marked = [replace(m, text=m.text and f"{MARK}x{n}x") for n, m in enumerate(arranged)]
+        try:
+            shown = set(re.findall(rf"{MARK}x\d+x", render(marked)))
+        except RequestError as error:
+            errors.append(error)
+            continue
+        missing = [
+            n for n, message in enumerate(marked) if message.text and message.text not in shown
+        ]
+        if not missing:
+            return arranged
+        role = arranged[missing[0]].role
+        said = f"This model's chat template would leave out a message with the role {role!r:.80}."
+        errors.append(RequestError(said, "messages"))
+    raise errors[0]
+
+
+def _turn_after(
+    prompt: str, conversation: Conversation, profile: TemplateProfile, use: ToolUse
+) -> Turn:
+    thoughts, ending = profile.thoughts, prompt.rstrip()
+    opened, closed = ending.endswith(thoughts.begin), ending.endswith(thoughts.end)
+    closed = closed and not thoughts.always
+    in_answer = False
+    if conversation.continue_final_message:
+        begun = plain(conversation.messages[-1]).text
+        opened = opened or begun.rfind(thoughts.begin) > begun.rfind(thoughts.end)
+        closed = in_answer = bool(begun) and not opened
+    if use.required and not profile.parallel:  # the model was not trained to make several
+        use = replace(use, parallel=False)
+    may_think = opened or (profile.thinks and not closed)
+    return Turn(use, profile.calls, thoughts, may_think, opened, in_answer)
 
 
 def _read_template(text_or_path: str) -> str:
@@ -98,74 +235,25 @@ def _tool(function: Function) -> dict[str, Any]:
     fields = {
         "name": function.name,
         "description": function.description,
-        "parameters": function.parameters,
+        "parameters": parameters(function) if function.freeform else function.parameters,
         "strict": function.strict or None,
     }
     return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
 
 
-def _variables(conversation: Conversation, source: str) -> dict[str, Any]:
-    """What only a template can honour is refused if this one does not."""
-    variables: dict[str, Any] = {}
-    if conversation.documents:
-        variables["documents"] = conversation.documents
-    if effort := conversation.reasoning_effort:
-        switched, thinks = "enable_thinking" in source, thought_dialect(source).shows_in(source)
-        if switched:
-            variables["enable_thinking"] = effort != "none"
-        if "reasoning_effort" in source or (not switched and (effort != "none" or thinks)):
-            variables["reasoning_effort"] = effort
-    for name in variables:
-        if name not in source:
-            raise RequestError(f"This model's chat template does not take {name}.", name)
-    return {**variables, **conversation.template_variables}
+def _completed(tool: Mapping[str, Any]) -> dict[str, Any]:
+    given = tool["function"].get("parameters") or {}
+    schema = {"type": "object", "properties": {}} | {
+        k: v for k, v in given.items() if v is not None
+    }
+    return {**tool, "function": {"description": "", **tool["function"], "parameters": schema}}
 
 
-def _adapt(message: Message, source: str) -> dict[str, Any]:
-    """The message as this template expects it."""
-    adapted = {key: value for key, value in message.items() if value not in (None, [])}
-    if "audio" in adapted:
-        raise RequestError("Only text content is supported, not 'audio'.", "messages")
-    adapted["content"] = _text_of(message.get("content") or message.get("refusal"))
-    if adapted["role"] == "developer" and "developer" not in source:
-        adapted["role"] = "system"
-    if adapted["role"] == "function":
-        adapted["role"] = "tool"
-    if "reasoning" in adapted:
-        adapted.setdefault("reasoning_content", adapted["reasoning"])
-    if "function_call" in adapted:
-        adapted.setdefault("tool_calls", [{"function": adapted.pop("function_call")}])
-    if "tool_calls" in adapted:
-        calls = adapted["tool_calls"] = _with_parsed_arguments(adapted["tool_calls"])
-        if "tool_calls" not in source:  # it would show the results and leave out the calls
-            adapted["content"] += call_dialect(source).write([call["function"] for call in calls])
-    return adapted
+def _describe(tools: Tools, calls: CallDialect) -> str:
+    """For a template that does not list tools, or that asks for calls in a format that we lack."""
+    from transformers.utils.chat_template_utils import get_json_schema
 
-
-def _with_parsed_arguments(calls: Any) -> list[dict[str, Any]]:
-    """OpenAI's arguments are JSON text, but templates take objects."""
-    parsed = []
-    try:
-        for call in calls:
-            name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            parsed.append({**call, "function": {"name": name, "arguments": arguments}})
-    except (LookupError, TypeError, ValueError, RecursionError):
-        raise RequestError(
-            "Each of tool_calls needs a function with a name, and arguments that are valid JSON.",
-            "messages",
-        ) from None
-    return parsed
-
-
-def _text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    parts: Sequence[Any] = content if isinstance(content, Sequence) else [content]
-    for part in parts:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise RequestError(f"Only text content is supported, not {kind!r:.80}.", "messages")
-        texts.append(part[kind])
-    return "\n".join(texts)
+    schemas = (get_json_schema(tool) if callable(tool) else tool for tool in tools)
+    lines = (json.dumps(each.get("function", each), ensure_ascii=False) for each in schemas)
+    example = Call("tool_name", {"key": "value"}, calls.call_id("", "tool_name", 0))
+    return _INSTRUCTIONS.format(tools="\n".join(lines), example=calls.write([example]))

@@ -80,7 +80,9 @@ class Frontend:
     ) -> None:
         folder = Path(model.folder)
         self.tokenizer = tokenizer
-        self.chat_template = ChatTemplate(tokenizer, config.chat_template)
+        self.chat_template = ChatTemplate(
+            tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+        )
         self.capacity = capacity
         self.max_length = model.max_length
         self.longest_sequence = min(model.max_length, capacity.longest_sequence)  # that can run
@@ -257,7 +259,9 @@ class Frontend:
         added = self.tokenizer.added_ids
         tags = {tag: added[tag] for tag in (turn.tags if turn else ()) if tag in added}
         stop_ids = frozenset(params.stop_token_ids or ())
-        stop_ids |= frozenset() if params.ignore_eos else self._eos_token_ids
+        if not params.ignore_eos:
+            own_stops = (added[tag] for tag in (turn.stops if turn else ()) if tag in added)
+            stop_ids = stop_ids.union(self._eos_token_ids, own_stops)
         rules = self._token_rules(params, turn, stop_ids)
         special = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         return _CheckedParams(

@@ -27,11 +27,15 @@ MAX_PROCESSES = 2
 _CACHED_GRAMMARS = 64
 
 
+# An escaped grammar is a Lark grammar whose text stands inside a JSON string.
+PartKind = Literal["json", "lenient_json", "regex", "choice", "grammar", "escaped_grammar"]
+
+
 class Part(NamedTuple):
     """A user's own grammar, which keeps its own names and `$ref`s."""
 
     name: str
-    kind: Literal["json", "lenient_json", "regex", "choice", "grammar"]
+    kind: PartKind
     text: str
 
 

@@ -10,18 +10,21 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import is_lark_syntax
 
+from serve.text.escaped_grammar import inside_json_string
 from serve.text.grammar import read_vocabulary
 
 # Enough for any indentation, but a model cannot pad its JSON for ever.
 _WHITESPACE = r"[ ]|\n{1,2}[ \t]{0,40}"
 # Far less than a thread of the engine has, so what overflows there overflows here first.
 _STACK_BYTES = 1 << 20
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _GBNF_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
 
 
@@ -35,6 +38,49 @@ def _respell(escape: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 0x100 else chr(code)
 
 
+def _json_grammar(schema: str, loose: bool) -> str:
+    options = {"whitespace_pattern": _WHITESPACE, "lenient": loose, "coerce_one_of": loose}
+    return LLMatcher.grammar_from_json_schema(schema, options)
+
+
+def _compiles(schema: object, loose: bool = False) -> bool:
+    try:
+        return not LLMatcher.validate_grammar(_json_grammar(json.dumps(schema), loose))
+    except ValueError:
+        return False
+
+
+def _pruned(schema: Any, loose: bool) -> Any:
+    """Without what says nothing that we can check: nulls, unknown formats, and loose patterns."""
+    if isinstance(schema, list):
+        return [_pruned(each, loose) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: _pruned(each, loose) for name, each in value.items()}
+        elif key == "const" or (key == "enum" and value is not None):
+            kept[key] = value
+        elif key == "format" or (key == "pattern" and loose):
+            kept |= {key: value} if _compiles({"type": "string", key: value}) else {}
+        elif value is not None:
+            kept[key] = _pruned(value, loose)
+    return kept
+
+
+def _relaxed(name: str, kind: str, text: str) -> tuple[str, str, str]:
+    """A loose schema that still fails keeps only its type."""
+    if kind not in ("json", "lenient_json"):
+        return name, kind, text
+    loose = kind == "lenient_json"
+    schema = _pruned(json.loads(text), loose)
+    if loose and not _compiles(schema, loose):
+        bare = {"type": schema.get("type")}
+        schema = bare if _compiles(bare) else {"type": "object"}
+    return name, kind, json.dumps(schema)
+
+
 def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
     # Where only one text can follow, llguidance forces its usual tokens. It would then refuse an
     # added token such as <think> as not being text, so such a grammar lets the model spell freely.
@@ -44,9 +90,11 @@ def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
     grammars: list[dict[str, Any]] = [{"lark_grammar": lark}]
     for name, kind, text in parts:
         if kind == "json" or kind == "lenient_json":
-            loose = kind == "lenient_json"
-            part = LLMatcher.grammar_from_json_schema(
-                text, {"whitespace_pattern": _WHITESPACE, "lenient": loose, "coerce_one_of": loose}
+            part = _json_grammar(text, kind == "lenient_json")
+        elif kind == "escaped_grammar":
+            *better, any_string = inside_json_string(text)
+            part = next(
+                (each for each in better if not LLMatcher.validate_grammar(each)), any_string
             )
         elif kind == "grammar" and not is_lark_syntax(text):
             part = grammar_from("gbnf", _GBNF_ESCAPE.sub(_respell, text))
@@ -59,6 +107,16 @@ def _translate(lark: str, parts: list[Any], added: list[str]) -> str:
 
 
 def _try(tokenizer: LLTokenizer, added: list[str], lark: str, parts: list[Any]) -> dict[str, str]:
+    verdict = _compile(tokenizer, added, lark, parts)
+    with suppress(ValueError, RecursionError):
+        if "error" in verdict and (relaxed := [list(_relaxed(*part)) for part in parts]) != parts:
+            return _compile(tokenizer, added, lark, relaxed)
+    return verdict
+
+
+def _compile(
+    tokenizer: LLTokenizer, added: list[str], lark: str, parts: list[Any]
+) -> dict[str, str]:
     try:
         grammar = _translate(lark, parts, added)
     except ValueError as error:

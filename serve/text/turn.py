@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
+from serve.errors import RequestError
 from serve.outputs import FinishReason
-from serve.text.conversation import ToolUse, TurnEnd, TurnEvent
-from serve.text.dialects import call_dialect, thought_dialect
-from serve.text.dialects.base import CallDialect, ThoughtDialect
+from serve.text.conversation import ToolUse, TurnEvent
+from serve.text.dialects.base import CallDialect
+from serve.text.dialects.rules import Rules
 from serve.text.dialects.scanner import Pausing, Scanner
+from serve.text.dialects.think import ThoughtDialect
+from serve.text.dialects.writer import EventWriter
 from serve.text.grammar_compiler import Grammar
 from serve.text.thought_tracker import ThoughtTracker
 
@@ -22,18 +24,17 @@ class Turn:
     thoughts: ThoughtDialect
     may_think: bool = False  # whether a grammar leaves room for a thought
     in_thought: bool = False  # whether the prompt has opened one
-
-    @classmethod
-    def after(cls, prompt: str, chat_template: str, tools: ToolUse) -> Self:
-        calls, thoughts = call_dialect(chat_template), thought_dialect(chat_template)
-        calls.check(tools)
-        may_think = thoughts.shows_in(chat_template) and not thoughts.is_closed_by(prompt)
-        return cls(tools, calls, thoughts, may_think, may_think and thoughts.is_opened_by(prompt))
+    in_answer: bool = False  # whether the prompt has begun the answer
 
     @property
     def tags(self) -> tuple[str, ...]:
         """What a parser must see, even where it is a special token."""
         return *self.thoughts.tags, *self.calls.tags(self.tools)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """Tags that end the turn if they are tokens."""
+        return self.calls.stops
 
     def thought_tracker(self) -> ThoughtTracker | None:
         begin, end = self.thoughts.begin, self.thoughts.end
@@ -41,36 +42,44 @@ class Turn:
 
     def grammar(self, answer: Grammar | None, tokens: Mapping[str, int]) -> Grammar | None:
         """For the whole turn, if anything constrains it. `tokens` has the tags that are tokens."""
-        body = self.calls.grammar(self.tools, answer, tokens)
-        if body is None or not self.may_think:
-            return body
-        return self.thoughts.grammar(body, self.in_thought, tokens)
+        if self.in_answer and not self.tools.functions:
+            return answer
+        rules = Rules(tokens)
+        try:
+            body = self.calls.grammar(rules, self.tools, rules.include(answer) if answer else None)
+        except RecursionError:
+            raise RequestError(
+                "A tool's schema is too deeply nested to enforce.", "tools"
+            ) from None
+        if body and self.may_think:
+            body = self.thoughts.grammar(rules, body, self.in_thought)
+        return rules.grammar(body) if body else None
 
 
 class TurnParser:
-    """Turns the text of one turn into events as it arrives, the same however it is split."""
+    """Turns the text of one turn into events as it arrives, the same however it is split.
+
+    The one exception is a call that proves malformed: see `EventWriter.withdraw_call`.
+    """
 
     def __init__(self, turn: Turn) -> None:
-        self._scanner = Scanner(turn.tools.parallel)
-        self._steps = _parse(turn, self._scanner)
+        self._scanner, self._out = Scanner(), EventWriter(turn.tools)
+        self._steps = _parse(turn, self._scanner, self._out)
 
     @property
     def backlog(self) -> int:
         """The characters that are held back, which the next `feed` may have to read again."""
-        return len(self._scanner.text) - self._scanner.at
+        return self._scanner.unread
 
     def feed(self, text: str, finish_reason: FinishReason | None = None) -> list[TurnEvent]:
         """Return what this text settles. With a `finish_reason`, it is the last."""
-        scanner = self._scanner
-        scanner.text += text
-        scanner.ended, scanner.events = finish_reason is not None, []
+        self._scanner.feed(text, ended=finish_reason is not None)
+        self._out.finish_reason = finish_reason
         next(self._steps, None)
-        if finish_reason:
-            called = finish_reason == "stop" and scanner.num_calls
-            scanner.events.append(TurnEnd("calls" if called else finish_reason))
-        return scanner.events
+        return self._out.drain()
 
 
-def _parse(turn: Turn, scanner: Scanner) -> Pausing[None]:
-    yield from turn.thoughts.parse(scanner, turn.in_thought)
-    yield from turn.calls.parse(scanner, turn.tools)
+def _parse(turn: Turn, scanner: Scanner, out: EventWriter) -> Pausing[None]:
+    markers = turn.calls.markers if turn.tools.functions else ()
+    dropped = yield from turn.thoughts.parse(scanner, out, turn.in_thought, markers)
+    yield from turn.calls.parse(scanner, out, (*dropped, *turn.stops))

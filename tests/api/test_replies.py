@@ -145,41 +145,20 @@ def test_the_template_picks_the_format_of_calls(either, sign):
 
 NEW_FORMAT = """
 from serve.text.dialects.base import CallDialect
-from serve.text.dialects.think import TaggedThoughts
+from serve.text.dialects.think import ThoughtDialect
 
-
-class NameThenArguments(CallDialect):
-    def tags(self, tools):
-        return ("[TOOL_CALLS]",)
-
-    def parse(self, scanner, tools):
-        yield from scanner.copy_until(["[TOOL_CALLS]"], scanner.add_text)
-        while (yield from scanner.accept("[TOOL_CALLS]")):
-            name = []
-            yield from scanner.copy_until(["[ARGS]"], name.append)
-            yield from scanner.accept("[ARGS]")
-            scanner.open_call("".join(name))
-            yield from scanner.copy_until(["[TOOL_CALLS]"], scanner.add_arguments)
-
-    def grammar(self, tools, answer, tokens):
-        return answer
-
-    def write(self, calls):
-        raise NotImplementedError
-
-
-CALLS = NameThenArguments(signs=("[ARGS]",))
-THOUGHTS = TaggedThoughts(signs=("[THINK]",), begin="[THINK]", end="[/THINK]")
+CALLS = CallDialect(names=("new",), signs=("[CALL]",), markers=("[CALL]",), neck="[WITH]")
+THOUGHTS = ThoughtDialect(names=("new",), signs=("[MUSE]",), begin="[MUSE]", end="[/MUSE]")
 """
 
 
 def test_a_new_format_is_one_new_file(model, tmp_path, monkeypatch, request):
     (tmp_path / "made_up.py").write_text(NEW_FORMAT)
     monkeypatch.setattr(dialects, "__path__", [*dialects.__path__, str(tmp_path)])
-    dialects._dialects.cache_clear()
-    request.addfinalizer(dialects._dialects.cache_clear)
-    tokens = model.ids('[THINK]Hm[/THINK]So[TOOL_CALLS]find[ARGS]{"id":42}[TOOL_CALLS]now[ARGS]{}')
-    choice = model.answer(tokens, sign="[THINK] [TOOL_CALLS] [ARGS]", tools=TOOLS)
+    dialects._all.cache_clear()
+    request.addfinalizer(dialects._all.cache_clear)
+    tokens = model.ids('[MUSE]Hm[/MUSE]So[CALL]find[WITH]{"id":42}[CALL]now[WITH]{}')
+    choice = model.answer(tokens, after="[MUSE] [CALL]", tools=TOOLS)
     assert summary(choice) == ("Hm", "So", [("find", '{"id":42}'), ("now", "{}")], "tool_calls")
 
 
@@ -196,11 +175,11 @@ def test_tool_choice_none_parses_no_calls(speller):
 
 
 @pytest.mark.parametrize("sign", [*FORMATS, "no format"])
-def test_whatever_a_required_grammar_allows_is_valid_calls(either, sign):
+def test_whatever_a_required_grammar_allows_is_valid_calls(model, sign):
     fields = {"sign": sign, "tools": TOOLS, "tool_choice": "required"}
     schemas, seen = {"find": FIND["parameters"], "now": {"const": {}}}, set()
     for seed in range(10):
-        _, content, calls, reason = summary(either.answer(either.wander(seed, **fields), **fields))
+        _, content, calls, reason = summary(model.answer(model.wander(seed, **fields), **fields))
         assert (content, reason) == (None, "tool_calls")
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
@@ -309,8 +288,8 @@ def test_calls_go_back_in_even_if_the_template_leaves_them_out(model):
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
     written = '<|tool_call|>[{"name": "find", "arguments": {"id": 42}}]'
     assert written in prompt(model, messages, sign="<|tool_call|>")
-    own = "{{ messages[0].tool_calls[0].function.arguments.id }}"
-    assert prompt(model, messages, after=own) == "<s>assistant: \nassistant:42"
+    own = "{% for call in messages[-1].tool_calls %}{{ call.function.arguments }}{% endfor %}"
+    assert prompt(model, messages, after=own) == "<s>assistant: \nassistant:{'id': 42}"
 
 
 def test_template_options_give_transformers_own_ids(model, tagged):

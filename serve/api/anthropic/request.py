@@ -11,7 +11,7 @@ from serve.api.bodies import Items, Schema, ToolName, by_type, text_as
 from serve.api.encoding import Json
 from serve.api.jobs import Job, Origin
 from serve.api.sampling import SamplingFields
-from serve.api.turns import Part, as_messages, open_turn
+from serve.api.turns import Part, as_messages
 from serve.errors import RequestError
 from serve.sampling_params import MAX_STOP_STRINGS, StructuredOutputsParams
 from serve.text.conversation import Conversation, Function, ToolUse
@@ -168,7 +168,8 @@ class MessagesRequest(SamplingFields, PromptFields):
             own["thinking_token_budget"] = self.thinking.budget_tokens
         params = self.sampling_params(frontend.default_params, **own)
         conversation = self.conversation()
-        prompt, turn = open_turn(frontend, conversation, self.tool_use(conversation))
+        tools = self.tool_use(conversation)
+        prompt, turn = frontend.chat_template.render_conversation(conversation, tools)
         return Job(
             prompts=[prompt],
             params=params,

@@ -6,7 +6,6 @@ from serve.api.anthropic.request import MessagesRequest, PromptFields
 from serve.api.bodies import ThreadedBodyRoute
 from serve.api.errors import MESSAGES_PATH
 from serve.api.jobs import ServedModel
-from serve.api.turns import open_turn
 from serve.tracker import RequestTracker
 
 
@@ -21,7 +20,8 @@ def anthropic_routes(model: ServedModel, tracker: RequestTracker) -> APIRouter:
     def count_tokens(request: PromptFields) -> dict[str, int]:  # FastAPI gives it a thread
         model.check_name(request.model)
         conversation = request.conversation()
-        prompt, _ = open_turn(model.frontend, conversation, request.tool_use(conversation))
+        tools = request.tool_use(conversation)
+        prompt, _ = model.frontend.chat_template.render_conversation(conversation, tools)
         tokens = model.frontend.tokenizer.encode(prompt, add_special_tokens=False)
         return {"input_tokens": len(tokens)}
 

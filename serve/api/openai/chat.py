@@ -11,7 +11,6 @@ from serve.api.jobs import Job, Origin
 from serve.api.openai.conversations import ConversationFields, ToolChoice, tool_use
 from serve.api.openai.replies import ChoicesReply, ChoiceWriter, ranked
 from serve.api.openai.schemas import GenerationRequest
-from serve.api.turns import open_turn
 from serve.errors import RequestError
 from serve.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams
@@ -44,7 +43,7 @@ class ChatRequest(GenerationRequest, ConversationFields):
         )
         conversation = self.conversation()
         tools = tool_use(conversation, self.tool_choice, self.parallel_tool_calls)
-        prompt, turn = open_turn(frontend, conversation, tools)
+        prompt, turn = frontend.chat_template.render_conversation(conversation, tools)
         return Job(
             prompts=[prompt],
             params=params,

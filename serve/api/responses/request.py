@@ -15,7 +15,6 @@ from serve.api.responses.reply import ResponseReply
 from serve.api.responses.store import ResponseStore, StoredResponse
 from serve.api.responses.tools import Mode, Tool, ToolChoice, functions, tool_use
 from serve.api.sampling import SamplingFields
-from serve.api.turns import open_turn
 from serve.errors import RequestError
 from serve.sampling_params import SamplingParams, StructuredOutputsParams
 from serve.text.conversation import Conversation
@@ -91,7 +90,7 @@ class ResponsesRequest(SamplingFields):
         added = messages_of(self.input, self._responses)
         conversation = self._conversation(earlier, added)
         tools = tool_use(conversation.tools, self.tool_choice, self.parallel_tool_calls)
-        prompt, turn = open_turn(frontend, conversation, tools)
+        prompt, turn = frontend.chat_template.render_conversation(conversation, tools)
         stored = self.store and self._responses.max_bytes > 0
         reply = ResponseReply(
             origin,

@@ -1,29 +1,32 @@
 """The formats in which models write calls and thoughts, each with its parser and its grammar.
 
-A format is a file in this folder that sets `CALLS`, `THOUGHTS` or both. No list names them.
+A format is a file in this folder that holds a `CallDialect`, a `ThoughtDialect` or several. No list
+names them.
 """
 
 import importlib
 import pkgutil
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
-from serve.text.dialects import plain, think
-from serve.text.dialects.base import CallDialect, ThoughtDialect
+from serve.text.dialects.base import Dialect
 
-
-def call_dialect(chat_template: str) -> CallDialect:
-    return next((each for each in _dialects("CALLS") if each.shows_in(chat_template)), plain.CALLS)
+D = TypeVar("D", bound=Dialect)
 
 
-def thought_dialect(chat_template: str) -> ThoughtDialect:
-    found = (each for each in _dialects("THOUGHTS") if each.shows_in(chat_template))
-    return next(found, think.THOUGHTS)
+def dialects(kind: type[D]) -> list[D]:
+    return [each for each in _all() if isinstance(each, kind)]
+
+
+def shown_in(rendered: str, among: Sequence[D]) -> D | None:
+    """The dialect with the most signs, of those that have them all in this text."""
+    shown = (each for each in among if each.signs and all(s in rendered for s in each.signs))
+    return max(shown, key=lambda each: len(each.signs), default=None)
 
 
 @cache
-def _dialects(kind: str) -> list[Any]:
+def _all() -> list[Dialect]:
     names = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    modules = map(importlib.import_module, names)
-    found = [getattr(module, kind) for module in modules if hasattr(module, kind)]
-    return sorted(found, key=lambda dialect: dialect.rank)
+    values = (value for name in names for value in vars(importlib.import_module(name)).values())
+    return list(dict.fromkeys(value for value in values if isinstance(value, Dialect)))

@@ -1,12 +1,26 @@
-"""The calls of Granite 3: `<|tool_call|>[{...}, {...}]`."""
+"""Granite 3: `<|tool_call|>[{...}, {...}]`, and thoughts that a tagged response follows."""
 
 from serve.text.dialects.json_calls import JsonCalls
+from serve.text.dialects.think import ThoughtDialect
 
 CALLS = JsonCalls(
+    names=("granite",),
     signs=("<|tool_call|>",),
-    rank=2,
     markers=("<|tool_call|>", "<tool_call>"),
     begin="[",
     separator=", ",
     end="]",
+)
+THOUGHTS = ThoughtDialect(
+    names=("granite",),
+    signs=("<think>", "<response></response>"),
+    begin="<think>",
+    end="</think>",
+    answer_tags=("<response>", "</response>"),
+)
+THOUGHTS_3_2 = ThoughtDialect(
+    names=("granite",),
+    signs=("Here is my thought process:",),
+    begin="Here is my thought process:",
+    end="Here is my response:",
 )

@@ -1,12 +1,15 @@
-"""The calls of Hermes, Qwen2.5 and Qwen3: each is `<tool_call>{...}</tool_call>`."""
+"""Hermes, Qwen2.5 and Qwen3: each call is `<tool_call>{...}</tool_call>`.
+
+It is also the format that a model is taught if its template has none that we know.
+"""
 
 from serve.text.dialects.json_calls import JsonCalls
 
 CALLS = JsonCalls(
+    names=("hermes",),
     signs=("<tool_call>",),
-    rank=3,  # other formats use its tags
     markers=("<tool_call>",),
+    gap="\n",
     begin="\n",
-    separator="\n</tool_call>\n<tool_call>\n",
     end="\n</tool_call>",
 )

@@ -1,12 +1,14 @@
-"""The calls of Llama 3.1 and later: `{...}; {...}`, perhaps after `<|python_tag|>`."""
+"""Llama 3.1 to 3.3: `{...}; {...}`, perhaps after `<|python_tag|>`."""
 
 from serve.text.dialects.json_calls import JsonCalls
 
 CALLS = JsonCalls(
+    names=("llama3_json", "llama4_json"),
     signs=("ipython",),
-    rank=5,  # the name of a role is the weakest of signs
     markers=("<|python_tag|>",),
-    separator="; ",
-    arguments_key="parameters",
     bare=True,
+    gap="\n",
+    neck='", "parameters": ',
+    separator="; ",
+    stops=("<|eom_id|>",),
 )

@@ -1,85 +1,124 @@
 """The steps from which dialects build their parsers.
 
 A parser is a generator that pauses wherever the text so far cannot settle what comes next, so its
-result does not depend on how the text is split.
+result does not depend on how the text is split. It reads each character once.
 """
 
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from serve.text.conversation import CallDelta, TextDelta, ThoughtDelta, TurnEvent
 from serve.text.stop_strings import partial_start
 
 T = TypeVar("T")
 Pausing = Generator[None, None, T]
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class MalformedError(Exception):
+    """The text is not the call that it began as."""
+
+
+def pieces(punctuation: str) -> list[str]:
+    """Its parts, between which a model may put any white space or none."""
+    return [piece for part in re.split(r"\n|(?=<)", punctuation) if (piece := part.strip())]
 
 
 class Scanner:
-    """A place in the growing text of a turn, and the events found since it last grew."""
+    """A place in the growing text of a turn."""
 
-    def __init__(self, parallel_calls: bool) -> None:
-        self.text, self.at, self.ended = "", 0, False
-        self.events: list[TurnEvent] = []
-        self.num_calls = 0
-        self._parallel_calls = parallel_calls
+    def __init__(self, text: str = "", ended: bool = False) -> None:
+        self.ended = ended
+        self.starved = False  # whether a step has wanted more than the whole text
+        self._text, self._at = text, 0
+        self._taken: list[str] = []
 
-    def accept(self, *literals: str) -> Pausing[bool]:
-        """Read white space and one of the literals, if that is what comes next."""
-        start = self.at
-        yield from self.skip_space()
+    @property
+    def unread(self) -> int:
+        return len(self._text) - self._at
+
+    def feed(self, text: str, ended: bool) -> None:
+        self._text, self._at, self.ended = self._text[self._at :] + text, 0, ended
+
+    def put_back(self, text: str) -> None:
+        self._text, self._at, self.starved = text + self._text[self._at :], 0, False
+
+    def mark(self) -> str:
+        """Return all that has been read since the last mark."""
+        taken, self._taken = self._taken, []
+        return "".join(taken)
+
+    def peek(self, *literals: str) -> Pausing[str]:
+        """The first of the literals that comes next, or ""."""
         for literal in literals:
-            while (ahead := self.text[self.at : self.at + len(literal)]) != literal:
-                if self.ended or not literal.startswith(ahead):
+            while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+                if not (literal.startswith(ahead) and (yield from self._wait())):
                     break
-                yield
             else:
-                self.at += len(literal)
-                return True
-        self.at = start
-        return False
+                return literal
+        return ""
 
-    def skip_space(self) -> Pausing[None]:
+    def accept(self, *literals: str) -> Pausing[str]:
+        """Read the first of the literals that comes next, if any does."""
+        literal = yield from self.peek(*literals)
+        return self._take(self._at + len(literal))
+
+    def expect(self, punctuation: str) -> Pausing[None]:
+        for piece in pieces(punctuation):
+            yield from self.read_space()
+            if not (yield from self.accept(piece)):
+                raise MalformedError
+
+    def skip(self, punctuation: str) -> Pausing[None]:
+        """Read as much of it as is there, and white space."""
+        for piece in pieces(punctuation):
+            yield from self.read_space()
+            yield from self.accept(piece)
+        yield from self.read_space()
+
+    def read_exactly(self, count: int) -> Pausing[str]:
+        while self.unread < count:
+            if not (yield from self._wait()):
+                raise MalformedError
+        return self._take(self._at + count)
+
+    def read_space(self) -> Pausing[str]:
+        return self.read_run(_SPACE)
+
+    def read_run(self, run: re.Pattern[str]) -> Pausing[str]:
+        parts: list[str] = []
+        yield from self.copy_run(run, parts.append)
+        return "".join(parts)
+
+    def copy_run(self, run: re.Pattern[str], add: Callable[[str], None]) -> Pausing[None]:
+        """The pattern is any number of one class of characters."""
         while True:
-            space = _SPACE.match(self.text, self.at)
-            self.at = space.end() if space else self.at
-            if self.at < len(self.text) or self.ended:
+            if (found := run.match(self._text, self._at)) and found[0]:
+                add(self._take(found.end()))
+            if self.unread or not (yield from self._wait()):
                 return
-            yield
 
     def copy_until(self, markers: Sequence[str], add: Callable[[str], None]) -> Pausing[str]:
-        """Copy up to a marker and the white space before it. Return it, or "" at the end."""
-        while True:
-            rest = self.text[self.at :]
-            found = [(rest.find(marker), marker) for marker in markers if marker in rest]
-            end, marker = min(found, default=(len(rest), ""))
-            if markers and not (marker or self.ended):
-                end = min(partial_start(rest, each) for each in markers)
-            settled = rest[:end].rstrip() if marker or (markers and not self.ended) else rest
-            add(settled)
-            self.at += len(settled)
-            if marker or self.ended:
-                return marker
-            yield
+        """Copy up to a marker, and read it. Return it, or "" at the end."""
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        while not (found := pattern.search(self._text, self._at)):
+            partial = () if self.ended else (partial_start(self._text, m) for m in markers)
+            add(self._take(max(self._at, min(partial, default=len(self._text)))))
+            if not (yield from self._wait()):
+                return ""
+        add(self._take(found.start()))
+        return self._take(found.end())
 
-    def add_thought(self, text: str) -> None:
-        if text:
-            self.events.append(ThoughtDelta(text))
+    def _take(self, end: int) -> str:
+        text, self._at = self._text[self._at : end], end
+        self._taken.append(text)
+        return text
 
-    def add_text(self, text: str) -> None:
-        if text:
-            self.events.append(TextDelta(text))
-
-    def open_call(self, name: str) -> None:
-        self.num_calls += 1
-        self._add_to_call(name, "")
-
-    def add_arguments(self, text: str) -> None:
-        if text:
-            self._add_to_call(None, text)
-
-    def _add_to_call(self, name: str | None, arguments: str) -> None:
-        if self.num_calls == 1 or self._parallel_calls:
-            self.events.append(CallDelta(self.num_calls - 1, name, arguments))
+    def _wait(self) -> Pausing[bool]:
+        """Pause for more text, if any can come."""
+        if self.ended:
+            self.starved = True
+            return False
+        yield
+        return True

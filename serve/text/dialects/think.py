@@ -1,44 +1,72 @@
 """A thought between two tags, as DeepSeek-R1 and Qwen3 write it: `<think>...</think>`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from serve.text.dialects.base import ANY_TEXT, ThoughtDialect, literal
+from serve.text.dialects.base import Dialect, tags_in
+from serve.text.dialects.rules import Rules, either
 from serve.text.dialects.scanner import Pausing, Scanner
-from serve.text.grammar_compiler import Grammar
+from serve.text.dialects.writer import EventWriter
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaggedThoughts(ThoughtDialect):
-    """A thought is `begin`, any text and `end`. White space beside the tags is dropped."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ThoughtDialect(Dialect):
+    """The format of a turn's opening thought: `begin`, any text and `end`.
+
+    White space beside the tags is dropped.
+    """
 
     begin: str
     end: str
+    answer_tags: tuple[str, str] | None = None  # around the answer that follows a thought
+    always: bool = False  # whether the model may think even after a prompt that ends with `end`
+    efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest that the model knows
 
     @property
     def tags(self) -> tuple[str, ...]:
-        return self.begin, self.end
+        return tags_in(self.begin, self.end, *self.answer_tags or ())
 
-    def is_opened_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.begin)
+    def parse(
+        self, scanner: Scanner, out: EventWriter, opened: bool, markers: Sequence[str]
+    ) -> Pausing[tuple[str, ...]]:
+        """Read the thought, if there is one, and return the tags to drop from what follows.
 
-    def is_closed_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.end)
+        A marker of calls in a thought is only a mention, unless the turn stops with the thought
+        still open. Then it is left for the parser of calls.
+        """
+        space = yield from scanner.read_space()
+        if not ((yield from scanner.accept(self.begin)) or opened):
+            scanner.put_back(space)
+            return ()
+        out.in_thought = True
+        yield from scanner.read_space()
+        if (tag := (yield from scanner.copy_until((self.end, *markers), out.add_text))) != self.end:
+            rest = [tag]
+            closed = yield from scanner.copy_until((self.end,), rest.append)
+            if not closed and out.finish_reason == "stop":
+                scanner.put_back("".join(rest))
+                return ()
+            out.add_text("".join(rest))
+        out.end_thought()
+        yield from scanner.read_space()
+        if self.answer_tags and (yield from scanner.accept(self.answer_tags[0])):
+            yield from scanner.read_space()
+            return self.answer_tags[1:]
+        return ()
 
-    def parse(self, scanner: Scanner, opened: bool) -> Pausing[None]:
-        if opened or (yield from scanner.accept(self.begin)):
-            yield from scanner.skip_space()
-            if (yield from scanner.copy_until([self.end], scanner.add_thought)):
-                yield from scanner.accept(self.end)
-                yield from scanner.skip_space()
-
-    def grammar(self, rest: Grammar, opened: bool, tokens: Mapping[str, int]) -> Grammar:
-        name = "thought" if self.end in tokens else "thought[lazy]"
-        rule = f"{name}: {ANY_TEXT} {literal(self.end, tokens)}"
-        thought = r"thought /\n{0,2}/"
-        if not opened:
-            thought = f"({literal(self.begin, tokens)} {thought})?"
-        return Grammar(f"{thought} ({rest.start})", (*rest.rules, rule), rest.parts)
+    def grammar(self, rules: Rules, rest: str, opened: bool) -> str:
+        """A free thought, and then the rest of the turn."""
+        after = rest = rules.rule(rest)
+        if self.answer_tags:
+            begin, end = map(rules.literal, self.answer_tags)
+            after = either(rest, f"{begin} {rest} {end}")
+        thought = rf"{rules.text_until(self.end)} /\n{{0,2}}/ {after}"
+        return thought if opened else either(f'"\\n"? {rules.literal(self.begin)} {thought}', rest)
 
 
-THOUGHTS = TaggedThoughts(signs=("<think>", "</think>"), begin="<think>", end="</think>")
+THINK = ThoughtDialect(
+    names=("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "kimi_k2", "minimax_m2", "nemotron_v3"),
+    signs=("think>",),  # some templates write only one of the two tags
+    begin="<think>",
+    end="</think>",
+)

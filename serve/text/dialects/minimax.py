@@ -1,0 +1,22 @@
+"""MiniMax M2: `<invoke name="..."><parameter name="key">value</parameter></invoke>`."""
+
+from serve.text.dialects.base import CallDialect
+from serve.text.dialects.tagged_arguments import TaggedArguments
+
+CALLS = CallDialect(
+    names=("minimax_m2",),
+    signs=("<minimax:tool_call>",),
+    markers=("<minimax:tool_call>",),
+    gap="\n",
+    head='\n<invoke name="',
+    neck='">',
+    arguments=TaggedArguments(
+        key_begin='<parameter name="',
+        key_end='">',
+        value_end="</parameter>",
+        closers=("</invoke>",),
+    ),
+    tail="\n</invoke>",
+    separator="",
+    end="\n</minimax:tool_call>",
+)

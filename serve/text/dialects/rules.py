@@ -1,0 +1,94 @@
+"""Builds the Lark grammar of a turn."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from serve.errors import RequestError
+from serve.text.grammar_compiler import Grammar, Part, PartKind
+
+ANY_TEXT = "/(?s:.*)/"
+_MAX_CHARACTERS = 1 << 24
+
+
+class Rules:
+    """The rules and parts of one grammar. Each method returns a Lark expression.
+
+    llguidance keeps added tokens apart from text, so a tag that is in `tokens` goes by its id.
+    """
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self.tokens = tokens
+        self._tags = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._rules: list[str] = []
+        self._parts: list[Part] = []
+        self._names: dict[object, str] = {}
+        self._size = 0
+
+    @property
+    def any_text(self) -> str:
+        return self.terminal(ANY_TEXT)
+
+    def grammar(self, start: str) -> Grammar:
+        return Grammar(start, tuple(self._rules), tuple(self._parts))
+
+    def include(self, other: Grammar) -> str:
+        self._rules += other.rules
+        self._parts += other.parts
+        return f"({other.start})"
+
+    def rule(self, body: str, options: str = "") -> str:
+        name, is_new = self.name((body, options))
+        return self.define(name, body, options) if is_new else name
+
+    def name(self, key: object) -> tuple[str, bool]:
+        """A name for whatever has this key, and whether it has yet to be defined."""
+        is_new = key not in self._names
+        return self._names.setdefault(key, f"r{len(self._names)}"), is_new
+
+    def define(self, name: str, body: str, options: str = "") -> str:
+        self._rules.append(f"{name}{options}: {self._counted(body)}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        name, is_new = self.name(("terminal", body))
+        return self.define(name.upper(), body) if is_new else name.upper()
+
+    def part(self, kind: PartKind, text: str) -> str:
+        name, is_new = self.name((kind, self._counted(text)))
+        if is_new:
+            self._parts.append(Part(f"part_{name}", kind, text))
+        return f"@part_{name}"
+
+    def literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self.tokens[piece]}]>" if piece in self.tokens else spelt(piece)
+            for piece in self._tags.split(text)
+            if piece
+        )
+
+    def punctuation(self, text: str) -> str:
+        """Like `literal`, but newlines are optional: models of one format differ in them."""
+        return ' "\\n"? '.join(map(self.literal, text.split("\n")))
+
+    def text_until(self, end: str) -> str:
+        """Any text, up to and with the first `end`."""
+        before, *_ = self._tags.split(end)
+        if not before:
+            return f"{self.any_text} {self.literal(end)}"
+        lazy = self.rule(f"{ANY_TEXT} {spelt(before)}", "[lazy]")
+        return f"{lazy} {self.literal(end.removeprefix(before))}"
+
+    def _counted(self, text: str) -> str:
+        self._size += len(text)
+        if self._size > _MAX_CHARACTERS:
+            raise RequestError("The tools' schemas are too large to enforce.", "tools")
+        return text
+
+
+def spelt(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def either(*choices: str) -> str:
+    return f"({' | '.join(choices)})"

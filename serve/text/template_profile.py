@@ -1,0 +1,196 @@
+"""What a chat template can show and in which dialects, found by rendering a probe conversation."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from serve.errors import RequestError, StartupError
+from serve.text.dialects import dialects, hermes, shown_in, think
+from serve.text.dialects.base import Call, CallDialect, Dialect
+from serve.text.dialects.think import ThoughtDialect
+from serve.text.messages import PastCall, PlainMessage, one_call_each
+
+D = TypeVar("D", bound=Dialect)
+# Takes messages, the template's `variables`, and the options of `apply_chat_template`.
+Render = Callable[..., str]
+# Renders a user's message and the given ones with a profile, or gives "" if the template refuses.
+Attempt = Callable[..., str]
+
+# Marks places in a prompt. No client can guess it, and none is left in what the model sees.
+MARK = f"m{secrets.token_hex(8)}"
+
+_NAME, _KEY, _TEXT, _THOUGHT = "probe_call", "probe_key", "probe_text", "probe_thought"
+_LISTED = "probe_description"
+_USER = PlainMessage("user", "Hello")
+_PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key"}}}
+_FUNCTION = {"name": _NAME, "description": _LISTED, "parameters": _PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateProfile:
+    """A template's dialects and habits. It rewrites messages so that the template shows them."""
+
+    calls: CallDialect = hermes.CALLS
+    knows_calls: bool = False  # whether `calls` is the model's own format
+    thoughts: ThoughtDialect = think.THINK
+    thinks: bool = False
+    lists_tools: bool = False
+    writes_calls: bool = True
+    text_arguments: bool = False  # whether it wants arguments as JSON text, and not as an object
+    parallel: bool = True  # whether it shows several calls in one message
+    text_before_calls: bool = True
+    thoughts_in_content: bool = False  # whether it wants a thought as a part of the content
+
+    @classmethod
+    def probe(
+        cls, source: str, render: Render, call_parser: str | None, reasoning_parser: str | None
+    ) -> "TemplateProfile":
+        def attempt(profile: TemplateProfile, *turn: PlainMessage, **options: Any) -> str:
+            usual = {"tools": PROBE_TOOLS, "add_generation_prompt": not turn, "variables": {}}
+            try:
+                return profile.render(render, [_USER, *turn], **usual | options)
+            except RequestError:
+                return ""
+
+        profile = cls()._probe_calls(attempt, source)._probe_thoughts(attempt, source)
+        if call_parser:
+            calls = named(CallDialect, call_parser, profile.calls)
+            if profile.knows_calls and calls is not profile.calls:
+                profile = replace(profile, writes_calls=False)
+            profile = replace(profile, calls=calls, knows_calls=True)
+        if reasoning_parser:
+            thoughts = named(ThoughtDialect, reasoning_parser, profile.thoughts)
+            profile = replace(profile, thoughts=thoughts, thinks=True)
+        return profile
+
+    def render(self, render: Render, messages: list[PlainMessage], **options: Any) -> str:
+        messages = messages if self.parallel else one_call_each(messages)
+        preambles: list[str] = []
+        prompt = render(self._for_template(messages, preambles), **options)
+        # Text that the template would drop or misplace goes in before the marked call.
+        parts, placed = re.split(rf"{MARK}_(\d+)_", prompt), set()
+        for place in range(1, len(parts), 2):
+            index, parts[place] = int(parts[place]), ""
+            if index not in placed:
+                placed.add(index)
+                before, marker, after = parts[place - 1].rpartition(self.calls.opening)
+                parts[place - 1] = before + preambles[index] + marker + after
+        return "".join(parts)
+
+    def _for_template(
+        self, messages: list[PlainMessage], preambles: list[str]
+    ) -> list[dict[str, Any]]:
+        shaped, numbers = [], itertools.count()
+        by_id: dict[str, PastCall] = {}  # with the ids that the model knows
+        for message in messages:
+            fields, text, calls = {**message.extra, "role": message.role}, message.text, []
+            for call in message.calls:
+                calls.append(
+                    call._replace(id=self.calls.call_id(call.id, call.name, next(numbers)))
+                )
+                by_id[call.id] = calls[-1]
+            if message.role == "tool" and (made := by_id.get(str(fields.get("tool_call_id", "")))):
+                fields = {"name": made.name} | fields | {"tool_call_id": made.id}
+            if calls and not self.writes_calls:
+                text = self.calls.preamble(text) + self.calls.write([Call(*c[:3]) for c in calls])
+            elif calls:
+                if text and not self.text_before_calls:
+                    calls[0] = calls[0]._replace(name=f"{MARK}_{len(preambles)}_{calls[0].name}")
+                    preambles.append(self.calls.preamble(text))
+                    text = ""
+                fields["tool_calls"] = list(map(self._call_fields, calls))
+            shaped.append(fields | self._content_fields(text, message.thought))
+        return shaped
+
+    def _call_fields(self, call: PastCall) -> dict[str, Any]:
+        arguments = call.text if self.text_arguments else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
+
+    def _content_fields(self, text: str, thought: str) -> dict[str, Any]:
+        if thought and self.thoughts_in_content:
+            parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
+            return {"content": parts}
+        names = ("reasoning_content", "reasoning", "thinking") if thought else ()
+        return {"content": text} | dict.fromkeys(names, thought)
+
+    def _probe_calls(self, attempt: Attempt, source: str) -> "TemplateProfile":
+        prompt = attempt(self)
+        listing = replace(self, lists_tools=_LISTED in prompt or _NAME in prompt)
+        styles = [replace(listing, text_arguments=as_text) for as_text in (False, True)]
+        if found := _recognise(styles, attempt):
+            one = attempt(found, *_turn(text=_TEXT, thought=_THOUGHT))
+            return replace(
+                found,
+                parallel=f"{_NAME}1" in attempt(found, *_turn(count=2)[:1]),
+                text_before_calls=_NAME in one.partition(_TEXT)[2],
+            )
+        for style in styles:
+            if "probe_value" in attempt(style, *_turn()[:1]):  # in a format that we do not know
+                return style
+        # It shows no calls. It may still ask for a format, or have code for one that cannot run.
+        formats = dialects(CallDialect)
+        hinted = shown_in(prompt, formats) or shown_in(source, formats)
+        calls = hinted or self.calls
+        return replace(listing, calls=calls, knows_calls=bool(hinted), writes_calls=False)
+
+    def _probe_thoughts(self, attempt: Attempt, source: str) -> "TemplateProfile":
+        answer = PlainMessage("assistant", _TEXT, _THOUGHT)
+        in_parts = replace(self, thoughts_in_content=True)
+        as_field, as_part = attempt(self, answer), attempt(in_parts, answer)
+        rendered = [as_field, as_part, attempt(self, *_turn(thought=_THOUGHT))]
+        for on, tools in itertools.product((True, False), (PROBE_TOOLS, None)):
+            rendered.append(
+                attempt(self, tools=tools, variables={"enable_thinking": on, "thinking": on})
+            )
+        shown = shown_in("".join(rendered), dialects(ThoughtDialect))
+        return replace(
+            self,
+            thoughts=shown or self.thoughts,
+            # Some only ever cut thoughts out of earlier answers.
+            thinks=bool(shown or shown_in(source, [self.thoughts])),
+            thoughts_in_content=bool(shown and f"{shown.begin}{_THOUGHT}" in as_part)
+            and _THOUGHT not in as_field,
+        )
+
+
+def named(kind: type[D], name: str, recognised: D | None = None) -> D:
+    """Some names cover several formats, of which the template may have shown one."""
+    if found := [each for each in dialects(kind) if name in each.names]:
+        return recognised if recognised in found else found[0]
+    option = "tool_call_parser" if kind is CallDialect else "reasoning_parser"
+    known = sorted({name for each in dialects(kind) for name in each.names})
+    raise StartupError(f"{option} must be one of {', '.join(known)}, not {name!r}.")
+
+
+def _turn(count: int = 1, text: str = "", thought: str = "") -> list[PlainMessage]:
+    """An assistant's calls, and their results."""
+    calls = [
+        PastCall(
+            f"{_NAME}{n}", {_KEY: "probe_value"}, f"probe000{n}", f'{{"{_KEY}": "probe_value"}}'
+        )
+        for n in range(count)
+    ]
+    results = [PlainMessage("tool", "Done", extra={"tool_call_id": call.id}) for call in calls]
+    return [PlainMessage("assistant", text, thought, calls), *results]
+
+
+def _recognise(styles: Sequence[TemplateProfile], attempt: Attempt) -> TemplateProfile | None:
+    """The dialect that writes a call as the template does. The longest match counts."""
+    asking = _turn()[0]
+    [call], matches = asking.calls, []
+    for style, dialect in itertools.product(styles, dialects(CallDialect)):
+        written = dialect.write([Call(*call[:2], dialect.call_id(call.id, call.name, 0))])
+        start = _squeezed(written).partition(_KEY)[0] + _KEY
+        candidate = replace(style, calls=dialect, knows_calls=True)
+        if start in _squeezed(attempt(candidate, asking)):
+            matches.append((len(start), candidate))
+    return max(matches, key=lambda match: match[0], default=(0, None))[1]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
