@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 from serve import LLM, SamplingParams
@@ -19,6 +20,7 @@ from tests.checkpoints import (
     oracle_logprobs,
     random_prompt,
     save_model,
+    shaken_copy,
 )
 from tests.kernels.devices import DEVICE, hasten_interpreter
 from tests.models.cases import CASES, heads, longrope
@@ -131,6 +133,21 @@ def test_two_stages_give_the_bits_of_one(tmp_path, name):
         with LLM(folder, pipeline_parallel_size=stages, max_num_batched_tokens=100) as llm:
             answers.append(list(map(answer, llm.generate(prompts, SAMPLED, use_tqdm=False))))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.novel])
+def test_a_quantized_model_takes_new_weights_and_speculates(tmp_path, name):
+    old = CASES[name].save(tmp_path / "old")
+    new, prompt = shaken_copy(old, tmp_path / "new"), random_prompt(50)
+    params = replace(SAMPLED, max_tokens=40, logit_bias={5: 12, 6: 12})  # so that n-grams recur
+    llm = LLM(old, quantization="int8", speculative_config={"prompt_lookup_min": 1})
+    [before] = llm.generate(prompt, params, use_tqdm=False)
+    llm.update_weights_from_tensor(load_file(new / "model.safetensors"))
+    [after] = llm.generate(prompt, params, use_tqdm=False)
+    [fresh] = LLM(new, quantization="int8").generate(prompt, params, use_tqdm=False)
+    assert answer(before) != answer(after) == answer(fresh)
+    assert llm._backend.engine.stats.draft_tokens > 0
 
 
 def test_heads_their_size_and_rope_may_differ_by_layer(tmp_path, monkeypatch):

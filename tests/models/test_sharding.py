@@ -20,6 +20,7 @@ from serve.models.sharding import stage_layers
 from serve.workers.balancer import balance
 from serve.workers.worker import Worker
 from tests.checkpoints import load_oracle, oracle_logprobs, random_prompt, save_model, shaken_copy
+from tests.models.cases import CASES
 
 PROMPT = random_prompt(40)["prompt_token_ids"]
 SCORED = SamplingParams(prompt_logprobs=0)
@@ -137,6 +138,20 @@ def test_balancing_stops_within_a_tenth_of_the_mean_or_when_no_swap_helps():
         assert np.bincount(balanced, load) == pytest.approx([load.sum() / 4] * 4, rel=0.1)
         assert np.bincount(balanced).tolist() == [8] * 4
     assert balance(np.array([100, 1, 1, 1]), np.array([0, 0, 1, 1]), 2).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4, with experts and keys as values"])
+def test_experts_that_move_between_ranks_keep_their_biases_and_norms(tmp_path, name):
+    def move(engine, _):
+        balancer = engine.executor._model.balancer
+        before = balancer._mixtures()[0].placement
+        balancer._move({layer: 1 - owners for layer, owners in balancer._owners.items()})
+        assert ((before < 0) != (balancer._mixtures()[0].placement < 0)).all()
+        return score(engine)
+
+    expected = expected_scores(CASES[name].save(tmp_path))
+    ranks = on_every_rank(tmp_path, 2, move, enable_expert_parallel=True, enable_eplb=True)
+    assert ranks == [expected] * 2
 
 
 def test_balancing_evens_out_a_skewed_mixture_and_keeps_its_answers(tmp_path):
