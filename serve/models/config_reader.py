@@ -3,6 +3,7 @@
 Each refuses a setting that the decoder would get wrong.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -193,3 +194,15 @@ def read_grouped_router(config: ModelConfig) -> RouterSpec:
         top_groups=config.topk_group or 1,
         scale=float(config.routed_scaling_factor),
     )
+
+
+def require_silu(config: ModelConfig, name: str) -> None:
+    """For the activation that follows a recurrent layer's convolution."""
+    if (stated := getattr(config, name)) not in ("silu", "swish"):
+        raise StartupError(f"{name} {stated!r} is not supported in a recurrent layer; silu is.")
+
+
+def require_unlimited_steps(config: ModelConfig) -> None:
+    """transformers limits Mamba-2's steps in prompts alone, so a limit has no one meaning."""
+    if (limit := config.time_step_limit) and tuple(limit) != (0, math.inf):
+        raise StartupError(f"time_step_limit {list(limit)} is not supported; [0, inf] is.")

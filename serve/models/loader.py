@@ -13,14 +13,25 @@ from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
 from serve.kernels.activation import Activation
-from serve.kernels.protocol import ExpertBiases, Experts, Linear, Norm, Router, Weight
+from serve.kernels.protocol import (
+    Convolution,
+    ExpertBiases,
+    Experts,
+    GatedNorm,
+    Linear,
+    Norm,
+    Router,
+    Scan,
+    Weight,
+)
 from serve.kernels.quantization import quantize
 from serve.models.description import ModelDescription
 from serve.models.families import FAMILIES
 from serve.models.layers.mixture import Layout, MixtureSpec, RouterSpec
+from serve.models.layers.recurrent import Recurrence, Shares
 from serve.models.mesh import Mesh
 from serve.models.rope import PositionScale, Rope
-from serve.models.sharding import Projection, Share, split_features
+from serve.models.sharding import Projection, Selection, Share, split_features
 from serve.models.spec import NormSpec
 
 _BITS = {"int8": 8, "int4": 4, None: None}
@@ -153,12 +164,49 @@ class Loader:
             self._tables[scale] = torch.from_numpy(table).to(self._packer.device)
         return self._tables[scale]
 
+    def gated_norm(
+        self, prefix: str, gains: Share | Selection, span: int, epsilon: float, gate_first: bool
+    ) -> GatedNorm:
+        return GatedNorm(self._part(f"{prefix}.norm.weight", gains), span, epsilon, gate_first)
+
+    def convolution(
+        self,
+        prefix: str,
+        channels: Share | Selection,
+        taps: int,
+        bias: bool = False,
+        gated: bool = False,
+    ) -> Convolution:
+        weight = self._part(f"{prefix}.weight", channels, 1, taps)[:, 0].T.contiguous()
+        offsets = self._part(f"{prefix}.bias", channels) if bias else torch.zeros_like(weight[0])
+        return Convolution(weight, offsets, gated)
+
+    def scan(self, prefix: str, spec: Recurrence, shares: Shares, delta_rule: bool) -> Scan:
+        log_rates = self._part(f"{prefix}.A_log", shares.heads)
+        skips = (
+            torch.zeros_like(log_rates) if delta_rule else self._part(f"{prefix}.D", shares.heads)
+        )
+        return Scan(
+            key_heads=shares.keys.count // spec.key_size,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            delta_rule=delta_rule,
+            step_biases=self._part(f"{prefix}.dt_bias", shares.heads),
+            log_rates=log_rates,
+            skips=skips,
+            start=spec.tail_size(shares),
+        )
+
     def rope_table(self, rope: Rope) -> Tensor:
         """Layers that rotate alike share one table."""
         if rope not in self._tables:
             table = rope.table(self._model.max_length, self._model.spec.context.short_length)
             self._tables[rope] = torch.from_numpy(table).to(self._packer.device)
         return self._tables[rope]
+
+    def _part(self, name: str, rows: Share | Selection, *shape: int) -> Tensor:
+        """Some rows of a `vector`, in memory of their own, which a GPU wants aligned."""
+        return self.vector(name, rows.size, *shape)[rows.indices].clone()
 
     def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
         """From tensors of its own, or from one that holds all the experts."""

@@ -68,6 +68,35 @@ QWEN_VISION = {
     "deepstack_visual_indexes": [0],
 }
 
+DELTA_RULE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 19,
+}
+QWEN3_5_EXPERTS = DELTA_RULE | QWEN_EXPERTS | {"shared_expert_intermediate_size": 53}
+GRANITE_4 = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 11,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 53,
+}
+NEMOTRON = {
+    "head_dim": 20,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 13,
+    "n_groups": 3,
+    "ssm_state_size": 11,
+    "chunk_size": 32,
+    "moe_shared_expert_intermediate_size": 53,
+} | GROUPED_EXPERTS
+LONG = 520  # tokens, over which a recurrent layer's errors would add up
+
 
 def heads(query, kv, size, own_size=False):
     shape = {"num_attention_heads": query, "num_key_value_heads": kv}
@@ -184,5 +213,51 @@ CASES = {
     "minimax_m2": Case(
         "minimax_m2",
         {"num_local_experts": 7, "num_experts_per_tok": 3, "head_dim": 24, "rotary_dim": 8},
+    ),
+    "qwen3_5": Case(
+        "qwen3_5",
+        {"text_config": DELTA_RULE, "vision_config": QWEN_VISION, "tie_word_embeddings": True},
+        novel=True,
+        prompt_length=LONG,
+    ),
+    "qwen3_5_moe": Case(
+        "qwen3_5_moe",
+        {"text_config": QWEN3_5_EXPERTS, "vision_config": QWEN_VISION},
+        prompt_length=LONG,
+    ),
+    "qwen3_5_text": Case(
+        "qwen3_5_text", DELTA_RULE | {"attention_bias": True, "linear_conv_kernel_dim": 2}
+    ),
+    "qwen3_5_moe_text": Case("qwen3_5_moe_text", QWEN3_5_EXPERTS | {"linear_num_key_heads": 1}),
+    "qwen3_next": Case(
+        "qwen3_next",
+        QWEN3_5_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+        prompt_length=LONG,
+    ),
+    "granitemoehybrid": Case(
+        "granitemoehybrid",
+        GRANITE_4 | {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+        prompt_length=LONG,
+    ),
+    "granitemoehybrid, dense, with RoPE and biases": Case(
+        "granitemoehybrid",
+        GRANITE_4
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True}
+        | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "nemotron_h": Case(
+        "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM"}, True, prompt_length=LONG
+    ),
+    "nemotron_h, with latent experts": Case(
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "*ME", "moe_latent_size": 21, "use_bias": True},
+    ),
+    "lfm2": Case(
+        "lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 24}, True, LONG
+    ),
+    "lfm2, with biases and no attention": Case(
+        "lfm2",
+        {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5}
+        | {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False},
     ),
 }

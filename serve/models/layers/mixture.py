@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from serve.errors import StartupError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # How a tensor that holds all of a layer's experts holds each: as [outputs, inputs]; as [inputs,
 # outputs]; the same, with gate and up outputs taking turns; or as whichever its shape says.
 Layout: TypeAlias = Literal["plain", "transposed", "interleaved", "either"]
+SHARED = "mlp.shared_expert"  # its name within a layer's tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +102,7 @@ class MixtureSpec(FeedForwardSpec):
             loader.router(f"{prefix}.gate", self.router, self.experts),
             *self.load_experts(loader, layer, held),
             latent=latent,
-            shared=self.shared.load(loader, layer, "mlp.shared_expert") if self.shared else None,
+            shared=replace(self.shared, name=SHARED).load(loader, layer) if self.shared else None,
             shared_gate=gate("shared_expert_gate", 1) if self.shared_gate else None,
         )
 

@@ -23,6 +23,7 @@ class MLPSpec(FeedForwardSpec):
     inner_size: int
     bias: bool = False
     activation: Activation = SWIGLU
+    name: str = "mlp"  # within its layer's tensors
     kind: str = "mlp"
 
     def num_weights(self, hidden_size: int) -> int:
@@ -31,9 +32,9 @@ class MLPSpec(FeedForwardSpec):
     def rank_limit(self, expert_parallel: bool) -> RankLimit:
         return RankLimit(self.inner_size, "feed-forward columns")
 
-    def load(self, loader: Loader, layer: str, name: str = "mlp") -> MLP:
-        inner = loader.share(self.inner_size)
-        gate_up, down = mlp_projections(f"{layer}.{name}", loader.hidden, inner, self.activation)
+    def load(self, loader: Loader, layer: str) -> MLP:
+        prefix, inner = f"{layer}.{self.name}", loader.share(self.inner_size)
+        gate_up, down = mlp_projections(prefix, loader.hidden, inner, self.activation)
         return MLP(
             loader.linear(gate_up, bias=self.bias, activation=self.activation),
             loader.linear(down, bias=self.bias),

@@ -1,0 +1,198 @@
+"""Mixers that carry a matrix for each head from token to token: the gated delta rule and Mamba-2.
+
+Both project, convolve, scan, normalise behind a gate, and project back. Mamba-2's C, B and x are
+the queries, keys and values here, and its groups are the key heads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
+
+from serve.errors import StartupError
+from serve.models.sharding import Projection, Selection, Share, locate, split
+from serve.models.spec import MixerSpec, RankLimit, StateNeed
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from serve.kernels.protocol import (
+        Batch,
+        Collectives,
+        Convolution,
+        GatedNorm,
+        Kernels,
+        LayerCache,
+        Linear,
+        Scan,
+    )
+    from serve.models.loader import Loader
+
+_UNQUANTIZED = 16  # bits for the steps' projection: it is tiny, and its errors compound over tokens
+
+
+class Shares(NamedTuple):
+    """A rank's part of each dimension of a recurrent layer."""
+
+    heads: Share
+    keys: Share  # and as many queries
+    values: Share
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What the specs of both have in common. Ranks divide the key heads, if there are enough."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    epsilon: float  # of the gated norm
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.key_heads, self.key_size, self.value_size, self.taps) < 1:
+            raise StartupError(f"The sizes of a recurrent layer must be positive: {self}.")
+        if self.heads % self.key_heads:
+            raise StartupError(
+                f"A recurrent layer's {self.key_heads} key heads (or groups) do not divide its "
+                f"{self.heads} heads."
+            )
+
+    def num_weights(self, hidden_size: int) -> int:
+        heads, keys, values = self.shares(0, 1)
+        return (2 * keys.size + 3 * values.size + heads.size) * hidden_size
+
+    def rank_limit(self, expert_parallel: bool) -> RankLimit:
+        return RankLimit(self.heads, "recurrent heads")
+
+    def cache_need(self, rank: int, ranks: int) -> StateNeed:
+        shares = self.shares(rank, ranks)
+        return StateNeed(self.tail_size(shares) + self.key_size * shares.values.count)
+
+    def windowed(self, window: int, pinned: int) -> Self:
+        return self
+
+    def shares(self, rank: int, ranks: int) -> Shares:
+        """Mamba-2 normalises all heads of a key head together, so those stay on one rank."""
+        key_heads = Share.whole(self.key_heads)
+        if ranks <= self.key_heads:
+            key_heads = split(self.key_heads, rank, ranks)
+        heads = key_heads.times(self.heads // self.key_heads)
+        return Shares(heads, key_heads.times(self.key_size), heads.times(self.value_size))
+
+    def tail_size(self, shares: Shares) -> int:
+        """The convolution's part of a page."""
+        return (self.taps - 1) * (2 * shares.keys.count + shares.values.count)
+
+
+@dataclass(frozen=True)
+class DeltaRuleSpec(Recurrence, MixerSpec):
+    """A Gated DeltaNet layer."""
+
+    interleaved: bool = False  # whether two tensors hold the projections, key head by key head
+    kind: str = "delta_rule"
+
+    def num_weights(self, hidden_size: int) -> int:
+        return super().num_weights(hidden_size) + self.self.heads * hidden_size
+
+    def load(self, loader: Loader, layer: str) -> Recurrent:
+        prefix = f"{layer}.linear_attn"
+        heads, keys, values = shares = self.shares(loader.mesh.rank, loader.mesh.size)
+
+        def project(min_bits: int = 0, **rows: Share | Selection) -> Linear:
+            return loader.linear(Projection(prefix, rows, loader.hidden), min_bits=min_bits)
+
+        q, k, v = locate(keys, keys, values)
+        channels = q + k + v
+        if self.interleaved:
+            q, k, v, z = locate(keys, keys, values, values, sections=self.key_heads)
+            b, a = locate(heads, heads, sections=self.key_heads)
+            qkv, gate = project(in_proj_qkvz=q + k + v), project(in_proj_qkvz=z)
+            steps = project(_UNQUANTIZED, in_proj_ba=a + b)
+        else:
+            qkv, gate = project(in_proj_qkv=channels), project(in_proj_z=values)
+            steps = project(_UNQUANTIZED, in_proj_a=heads, in_proj_b=heads)
+        gains = Selection(self.value_size, [*range(self.value_size)] * heads.count)
+        return Recurrent(
+            qkv,
+            steps,
+            gate,
+            loader.convolution(f"{prefix}.conv1d", channels, self.taps),
+            loader.scan(prefix, self, shares, delta_rule=True),
+            loader.gated_norm(prefix, gains, self.value_size, self.epsilon, gate_first=False),
+            OutputProjection.load(loader, prefix, values),
+        )
+
+
+@dataclass(frozen=True)
+class MambaSpec(Recurrence, MixerSpec):
+    """A Mamba-2 layer."""
+
+    convolution_bias: bool
+    bias: bool  # of the projections
+    kind: str = "mamba"
+
+    def load(self, loader: Loader, layer: str) -> Recurrent:
+        prefix = f"{layer}.mamba"
+        heads, keys, values = shares = self.shares(loader.mesh.rank, loader.mesh.size)
+
+        def project(rows: Selection, min_bits: int = 0) -> Linear:
+            projection = Projection(prefix, {"in_proj": rows}, loader.hidden)
+            return loader.linear(projection, bias=self.bias, min_bits=min_bits)
+
+        v, k, q = locate(values, keys, keys)
+        channels = q + k + v
+        z, v, k, q, a = locate(values, values, keys, keys, heads)
+        span = values.size // self.key_heads
+        return Recurrent(
+            project(q + k + v),
+            project(a, _UNQUANTIZED),
+            project(z),
+            loader.convolution(f"{prefix}.conv1d", channels, self.taps, self.convolution_bias),
+            loader.scan(prefix, self, shares, delta_rule=False),
+            loader.gated_norm(prefix, values, span, self.epsilon, gate_first=True),
+            OutputProjection.load(loader, prefix, values, self.bias),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class OutputProjection:
+    """The way back to the residual from a rank's columns of a recurrent mixer."""
+
+    weight: Linear
+    collectives: Collectives | None  # None if this rank has every column
+
+    @classmethod
+    def load(cls, loader: Loader, prefix: str, columns: Share, bias: bool = False) -> Self:
+        weight = loader.linear(Projection(prefix, {"out_proj": loader.hidden}, columns), bias=bias)
+        return cls(weight, loader.mesh.collectives if columns.count < columns.size else None)
+
+    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
+        out = kernels.linear(x, self.weight)
+        if self.collectives is not None:
+            self.collectives.all_reduce(out)
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A rank's heads of one layer's delta rule or Mamba-2."""
+
+    qkv: Linear
+    steps: Linear
+    gate: Linear
+    convolution: Convolution
+    scan: Scan
+    norm: GatedNorm
+    output: OutputProjection
+
+    def store(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        """Advance the state, and return what each token read from it."""
+        pages = cast("Tensor", cache)
+        qkv = kernels.convolve(kernels.linear(x, self.qkv), self.convolution, pages, batch)
+        read = kernels.scan(qkv, kernels.linear(x, self.steps), self.scan, pages, batch)
+        return kernels.gated_norm(read, kernels.linear(x, self.gate), self.norm)
+
+    def mix(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        return self.output(kernels, queries)
