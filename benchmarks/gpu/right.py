@@ -13,6 +13,7 @@ SUITES = {
     "variants of attention": ("test_attention", "triton and variant"),
     "other kernels": ("test_conformance", "triton and not (test_linear or quantized)"),
     "activations and routers": ("test_feed_forward", "triton"),
+    "recurrence": ("test_recurrence", "triton"),
     "sampling": ("test_sampling", "triton"),
     "16-bit products": ("test_triton", "product"),
     "16-bit attention": ("test_triton", "not product"),

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from serve.kernels.protocol import AttentionOptions, Batch, CacheShape, Kernels, Weight
+from serve.kernels.protocol import (
+    AttentionOptions,
+    Batch,
+    CacheShape,
+    Convolution,
+    Kernels,
+    Scan,
+    Weight,
+)
 from serve.kernels.quantization import Quantized
 
 
@@ -14,7 +22,7 @@ class Cost(NamedTuple):
     """The least work of one kernel call."""
 
     label: str
-    flops: int  # in matrix products and attention; the rest is too little to count
+    flops: int  # in matrix products, attention and scans; the rest is too little to count
     bytes: int  # each weight, key, value and activation once
 
 
@@ -58,7 +66,17 @@ def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:
             return Cost(kernel, flops, moved + keys * _token_bytes(cache))
         case "rope_and_store", qkv, cache, _, options:
             return Cost(kernel, 0, moved + bool(options.kv_parts) * len(qkv) * _token_bytes(cache))
+        case "convolve", _, Convolution(weight), pages, batch:
+            return Cost(kernel, 0, moved - pages.nbytes + _pages_moved(batch) * weight[1:].nbytes)
+        case "scan", qkv, _, Scan() as scan, pages, batch:
+            cells = len(scan.skips) * scan.key_size * scan.value_size
+            flops = (7 if scan.delta_rule else 5) * len(qkv) * cells
+            return Cost(kernel, flops, moved - pages.nbytes + _pages_moved(batch) * 4 * cells)
     return Cost(kernel, 0, moved)
+
+
+def _pages_moved(batch: Batch) -> int:
+    return sum(int((pages >= 0).sum()) for pages in batch.state_pages or ())
 
 
 def _attended(batch: Batch, options: AttentionOptions) -> tuple[int, int]:

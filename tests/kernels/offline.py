@@ -11,7 +11,8 @@ import argparse
 import itertools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import triton
@@ -26,12 +27,16 @@ from serve.kernels.protocol import (
     Batch,
     Biases,
     CacheShape,
+    Convolution,
     Draws,
     ExpertBiases,
+    GatedNorm,
     Norm,
     Penalties,
     QKVOptions,
     Router,
+    Scan,
+    StatePages,
 )
 from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
@@ -124,6 +129,7 @@ class Model:
         if self.setup == Setup(torch.bfloat16) or self.thorough:
             self.other_feed_forwards(x)
             self.other_attentions(x, batch, window, pinned)
+            self.recurrent_layers(x, batch)
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
         table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)
         kernels.add_biases(logits, Biases(table.float(), table.byte(), ids, ids, ids))
@@ -164,6 +170,23 @@ class Model:
         routing = kernels.route(logits, Router(4, True, True, each, 6, 2, each))
         kernels.experts(x, self.biased_experts, routing, empty(EXPERTS))
         kernels.experts(x, self.experts, routing, empty(EXPERTS), weigh_inputs=True)
+
+    def recurrent_layers(self, x, batch):
+        """Those of Qwen3.5-27B, Granite 4 and LFM2."""
+        kernels, tokens, floats = self.kernels, len(x), partial(empty, dtype=torch.float32)
+        places = StatePages(empty(len(batch.query_starts) - 1), empty(tokens))
+        batch, pages = replace(batch, state_pages=places), floats(4096, 817_152)
+        for channels, taps, gated in (10_240, 4, False), (2048, 3, True):
+            convolution = Convolution(floats(taps, channels), floats(channels), gated)
+            kernels.convolve(
+                x.new_empty(tokens, channels * (1 + 2 * gated)), convolution, pages, batch
+            )
+        for key_heads, size, delta_rule in (16, 128, True), (1, 64, False):
+            scan = Scan(key_heads, 128, size, delta_rule, *[floats(48)] * 3, start=30_720)
+            qkv = x.new_empty(tokens, 2 * key_heads * 128 + 48 * size)
+            y = kernels.scan(qkv, x.new_empty(tokens, 48 * (1 + delta_rule)), scan, pages, batch)
+            span = size if delta_rule else 48 * size
+            kernels.gated_norm(y, y, GatedNorm(floats(48 * size), span, 1e-6, not delta_rule))
 
     def warm_up(self):
         """The least that a server does: steps of one kind, at each power of two."""

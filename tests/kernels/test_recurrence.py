@@ -15,7 +15,7 @@ from serve.kernels.protocol import Batch, Convolution, GatedNorm, Scan, StatePag
 from tests.kernels.conftest import CPU_BUILDS
 from tests.kernels.test_conformance import close, ints
 
-TOKENS = 13
+TOKENS = 19  # more than Triton convolves at once
 START = 5  # of a scan's part of a page
 
 
@@ -28,10 +28,10 @@ class Case(NamedTuple):
     page_size: int
     oracle: Callable[[], torch.Tensor]
 
-    def __call__(self, kernels, pages, runs, **hints):
+    def __call__(self, kernels, pages, runs):
         """A run is its source, its tokens, and the target of some of those."""
         tokens = [token for _, each, _ in runs for token in each]
-        batch = batch_of(runs, **hints)
+        batch = batch_of(runs)
         inputs = [x[tokens] for x in self.inputs]
         return getattr(kernels, self.kernel)(*inputs, self.parameters, pages, batch)
 
@@ -39,12 +39,12 @@ class Case(NamedTuple):
         return torch.full([count, self.page_size + 3], torch.nan)
 
 
-def batch_of(runs, **hints):
+def batch_of(runs):
     targets = [kept.get(token, -1) for _, tokens, kept in runs for token in tokens]
     starts = ints([0, *itertools.accumulate(len(tokens) for _, tokens, _ in runs)])
     places = StatePages(ints([source for source, _, _ in runs]), ints(targets))
     unused = ints([])
-    return Batch(unused, unused, unused, unused, starts, unused, state_pages=places, **hints)
+    return Batch(unused, unused, unused, unused, starts, unused, state_pages=places)
 
 
 def convolution_case(taps, channels, gated):
@@ -108,7 +108,7 @@ def case(request):
 
 def test_a_sequence_is_right_and_the_same_however_it_is_cut_and_batched(kernels, case):
     pages = case.pages(6)
-    whole = case(kernels, pages, [(-1, range(TOKENS), {1: 0, 8: 1, 12: 2})])
+    whole = case(kernels, pages, [(-1, range(TOKENS), {1: 0, 8: 1, 18: 2})])
     close(whole, case.oracle(), 1e-4)
     assert pages[3:].isnan().all()
     assert pages[:, case.page_size :].isnan().all()
@@ -118,7 +118,7 @@ def test_a_sequence_is_right_and_the_same_however_it_is_cut_and_batched(kernels,
     runs = [
         (0, range(2, 3), {2: 3}),
         (4, range(0), {}),
-        (1, range(9, 13), {9: 1, 12: 4}),
+        (1, range(9, TOKENS), {9: 1, 18: 4}),
         (-1, range(1), {}),
         (0, range(2, 9), {8: 5}),
     ]
@@ -128,7 +128,7 @@ def test_a_sequence_is_right_and_the_same_however_it_is_cut_and_batched(kernels,
 
     for token in (3, 4):  # decoding in place, beside a run with a draft
         runs = [(3, [token], {token: 3}), (1, [10, 11], {})]
-        decoded = case(kernels, pages, runs, has_prefills=False)
+        decoded = case(kernels, pages, runs)
         assert torch.equal(decoded, whole[[token, 10, 11]])
 
 

@@ -14,7 +14,7 @@ from serve.kernels.protocol import Batch, Convolution, GatedNorm, Scan
 from serve.kernels.triton.rows import piece
 from serve.kernels.triton.tiles import Tiling, cdiv, next_power_of_2
 
-_PROMPT_TOKENS = 32  # that a program convolves at once
+_TOKENS = 16  # that a program convolves at once
 _LEAST_COLUMNS = 8  # of a state in one program: fewer would waste what a load fetches
 
 
@@ -47,7 +47,7 @@ def convolve(
     (taps, channels), runs = convolution.weight.shape, _Runs.of(batch, pages)
     out = x.new_empty(len(x), channels)
     # The first tile of a run must hold every token that reads the source page.
-    tokens = max(next_power_of_2(taps), _PROMPT_TOKENS if batch.has_prefills else 1)
+    tokens = max(next_power_of_2(taps), _TOKENS)
     block = min(next_power_of_2(channels), max(tiling.row_elements // tokens, 1))
     _convolve[len(runs.sources), cdiv(channels, block)](
         out, x, convolution.weight, convolution.bias, runs,
@@ -56,7 +56,7 @@ def convolve(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[])  # lengths reach it only through memory
 def _convolve(
     out, x, weight, bias, runs, CHANNELS: tl.constexpr, TAPS: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr,
@@ -106,7 +106,7 @@ def scan(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[])
 def _scan(
     out, qkv, steps, step_biases, log_rates, skips, runs, START: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
