@@ -52,6 +52,8 @@ def save_model(folder, family="llama", dtype=torch.float32, save=None, **config)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.data.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):  # some heads forget at once, and some hardly ever
+            parameter.data.normal_(-3, 2)
         else:
             parameter.data.normal_(1 if "norm" in name or "scale" in name else 0, 0.3)
     for name, buffer in model.named_buffers():

@@ -68,7 +68,9 @@ QWEN_VISION = {
     "deepstack_visual_indexes": [0],
 }
 
-DELTA_RULE = {
+LONG = 520  # tokens, over which a recurrent layer's errors would add up
+ROOMY = {"max_position_embeddings": 1024}
+DELTA_RULE = ROOMY | {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 24,
@@ -78,7 +80,9 @@ DELTA_RULE = {
     "linear_value_head_dim": 19,
 }
 QWEN3_5_EXPERTS = DELTA_RULE | QWEN_EXPERTS | {"shared_expert_intermediate_size": 53}
-GRANITE_4 = GRANITE | {
+GRANITE_4 = {
+    **GRANITE,
+    **ROOMY,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "mamba_n_heads": 4,
@@ -87,6 +91,8 @@ GRANITE_4 = GRANITE | {
     "shared_intermediate_size": 53,
 }
 NEMOTRON = {
+    **GROUPED_EXPERTS,
+    **ROOMY,
     "head_dim": 20,
     "mamba_num_heads": 6,
     "mamba_head_dim": 13,
@@ -94,8 +100,7 @@ NEMOTRON = {
     "ssm_state_size": 11,
     "chunk_size": 32,
     "moe_shared_expert_intermediate_size": 53,
-} | GROUPED_EXPERTS
-LONG = 520  # tokens, over which a recurrent layer's errors would add up
+}
 
 
 def heads(query, kv, size, own_size=False):
@@ -246,14 +251,20 @@ CASES = {
         | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
     ),
     "nemotron_h": Case(
-        "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*EM"}, True, prompt_length=LONG
+        "nemotron_h",
+        NEMOTRON | {"hybrid_override_pattern": "M-M*EM"},
+        novel=True,
+        prompt_length=LONG,
     ),
     "nemotron_h, with latent experts": Case(
         "nemotron_h",
         NEMOTRON | {"hybrid_override_pattern": "*ME", "moe_latent_size": 21, "use_bias": True},
     ),
     "lfm2": Case(
-        "lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 24}, True, LONG
+        "lfm2",
+        ROOMY | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 24},
+        novel=True,
+        prompt_length=LONG,
     ),
     "lfm2, with biases and no attention": Case(
         "lfm2",

@@ -40,7 +40,7 @@ def test_weights_are_counted_as_transformers_holds_them(tmp_path, case):
     with torch.device("meta"):
         model = model_class(config).from_config(config)
     uncounted = re.compile(
-        r"(\.gate|expert_gate|router(\.layer|\.proj)?)\.weight|bias|conv1d|visual|vision|audio|projector"
+        r"(\.gate|expert_gate|router(\.layer|\.proj)?)\.weight|bias|conv1d|conv\.conv|visual|vision|audio|projector"
     )
     matrices = [p for n, p in model.named_parameters() if p.ndim > 1 and not uncounted.search(n)]
     assert spec.num_weights == sum(matrix.numel() for matrix in matrices)

@@ -41,7 +41,7 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class Recurrence:
-    """What the specs of both have in common. Ranks divide the key heads, if there are enough."""
+    """What the specs of both have in common. Ranks divide the heads."""
 
     heads: int
     key_heads: int
@@ -64,7 +64,9 @@ class Recurrence:
         return (2 * keys.size + 3 * values.size + heads.size) * hidden_size
 
     def rank_limit(self, expert_parallel: bool) -> RankLimit:
-        return RankLimit(self.heads, "recurrent heads")
+        if self.key_heads == 1:
+            return RankLimit(self.heads, "recurrent heads")
+        return RankLimit(self.key_heads, "groups of recurrent heads")
 
     def cache_need(self, rank: int, ranks: int) -> StateNeed:
         shares = self.shares(rank, ranks)
@@ -74,11 +76,12 @@ class Recurrence:
         return self
 
     def shares(self, rank: int, ranks: int) -> Shares:
-        """Mamba-2 normalises all heads of a key head together, so those stay on one rank."""
-        key_heads = Share.whole(self.key_heads)
-        if ranks <= self.key_heads:
+        """The heads of a key head stay together, unless it is the only one."""
+        if self.key_heads == 1:
+            key_heads, heads = Share.whole(1), split(self.heads, rank, ranks)
+        else:
             key_heads = split(self.key_heads, rank, ranks)
-        heads = key_heads.times(self.heads // self.key_heads)
+            heads = key_heads.times(self.heads // self.key_heads)
         return Shares(heads, key_heads.times(self.key_size), heads.times(self.value_size))
 
     def tail_size(self, shares: Shares) -> int:
@@ -144,34 +147,57 @@ class MambaSpec(Recurrence, MixerSpec):
         v, k, q = locate(values, keys, keys)
         channels = q + k + v
         z, v, k, q, a = locate(values, values, keys, keys, heads)
-        span = values.size // self.key_heads
+        span, ranks = values.size // self.key_heads, range(loader.mesh.size)
+        if values.count < span:  # the norm needs other ranks' heads too
+            widths = [self.shares(rank, len(ranks)).values.count for rank in ranks]
+            gather, normalised = Gather(loader.mesh.collectives, widths), Share.whole(span)
+        else:
+            gather, normalised = None, values
         return Recurrent(
             project(q + k + v),
             project(a, _UNQUANTIZED),
             project(z),
             loader.convolution(f"{prefix}.conv1d", channels, self.taps, self.convolution_bias),
             loader.scan(prefix, self, shares, delta_rule=False),
-            loader.gated_norm(prefix, values, span, self.epsilon, gate_first=True),
-            OutputProjection.load(loader, prefix, values, self.bias),
+            loader.gated_norm(prefix, normalised, span, self.epsilon, gate_first=True),
+            OutputProjection.load(loader, prefix, normalised, self.bias),
+            gather,
         )
 
 
 @dataclass(frozen=True, slots=True)
+class Gather:
+    """Lays the ranks' columns side by side."""
+
+    collectives: Collectives
+    widths: list[int]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.collectives.all_gather(x, self.widths)
+
+
+@dataclass(frozen=True, slots=True)
 class OutputProjection:
-    """The way back to the residual from a rank's columns of a recurrent mixer."""
+    """The way back to the residual. Ranks divide its inputs, or if each has all, its outputs."""
 
     weight: Linear
-    collectives: Collectives | None  # None if this rank has every column
+    collectives: Collectives
+    gather: Gather | None  # None if the ranks' results are summed
 
     @classmethod
-    def load(cls, loader: Loader, prefix: str, columns: Share, bias: bool = False) -> Self:
-        weight = loader.linear(Projection(prefix, {"out_proj": loader.hidden}, columns), bias=bias)
-        return cls(weight, loader.mesh.collectives if columns.count < columns.size else None)
+    def load(cls, loader: Loader, prefix: str, inputs: Share, bias: bool = False) -> Self:
+        mesh, outputs, gather = loader.mesh, loader.hidden, None
+        if inputs.count == inputs.size:
+            each = [split(outputs.size, rank, mesh.size) for rank in range(mesh.size)]
+            outputs, gather = each[mesh.rank], Gather(mesh.collectives, [s.count for s in each])
+        weight = loader.linear(Projection(prefix, {"out_proj": outputs}, inputs), bias=bias)
+        return cls(weight, mesh.collectives, gather)
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
         out = kernels.linear(x, self.weight)
-        if self.collectives is not None:
-            self.collectives.all_reduce(out)
+        if self.gather:
+            return self.gather(out)
+        self.collectives.all_reduce(out)
         return out
 
 
@@ -186,13 +212,17 @@ class Recurrent:
     scan: Scan
     norm: GatedNorm
     output: OutputProjection
+    gather: Gather | None = None  # of the heads, before the norm
 
     def store(self, kernels: Kernels, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         """Advance the state, and return what each token read from it."""
         pages = cast("Tensor", cache)
         qkv = kernels.convolve(kernels.linear(x, self.qkv), self.convolution, pages, batch)
         read = kernels.scan(qkv, kernels.linear(x, self.steps), self.scan, pages, batch)
-        return kernels.gated_norm(read, kernels.linear(x, self.gate), self.norm)
+        gate = kernels.linear(x, self.gate)
+        if self.gather:
+            read, gate = self.gather(read), self.gather(gate)
+        return kernels.gated_norm(read, gate, self.norm)
 
     def mix(self, kernels: Kernels, queries: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         return self.output(kernels, queries)
