@@ -28,7 +28,13 @@ FAMILIES = {
     "Qwen": "qwen",
     "other families": "not (gemma or gpt_oss or qwen)",
 }
-SANITIZED = "bfloat16 and (products_in_16_bits or attention_in_16_bits) or different_filters"
+SANITIZED = {
+    "kernels": (
+        "test_triton",
+        "bfloat16 and (products_in_16_bits or attention_in_16_bits) or different_filters",
+    ),
+    "recurrence": ("test_recurrence", "triton and cut"),
+}
 
 
 def pytest(file: str, selection: str, folder: str = "kernels") -> list[str]:
@@ -42,11 +48,11 @@ def pytest_runtest_logreport(report) -> None:
         print(f"\n{report.longreprtext}", flush=True)
 
 
-def sanitized(tool: str, seconds: float) -> Part:
+def sanitized(tool: str, name: str, suite: tuple[str, str]) -> Part:
     """Without PyTorch's cache each tensor is an allocation, whose edges the sanitizer sees."""
     command = "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"
     flags = "--error-exitcode=9", "--print-limit=10"
-    return Part(tool, [*command, *flags, *pytest("test_triton", SANITIZED)], seconds)
+    return Part(f"{tool} {name}", [*command, *flags, *pytest(*suite)], 180)
 
 
 if __name__ == "__main__":
@@ -56,5 +62,6 @@ if __name__ == "__main__":
         command = pytest("test_families", f"on_triton and ({selection})", "models")
         suites.append(Part(name, [*command, "-m", "large"], 330))
     # The sanitizer comes second, when the kernels have been compiled.
-    stages = suites, [sanitized("memcheck", 180), sanitized("racecheck", 180)]
+    tools = "memcheck", "racecheck"
+    stages = suites, [sanitized(tool, *each) for tool in tools for each in SANITIZED.items()]
     sys.exit(run(stages, argument_parser(__doc__).parse_args()))

@@ -50,6 +50,15 @@ def test_attention_is_charged_for_its_window_alone(profiles, tmp_path):
     assert total(decode, "bytes", "attention") == LAYERS * 2 * (8 * KV_BYTES + 2 * HIDDEN * 4)
 
 
+def test_a_scan_is_charged_for_one_state_read_and_one_written(profiles, tmp_path):
+    model = CASES["nemotron_h, with latent experts"].save(tmp_path / "model")
+    _, decode = profiles(model, "--batch-size 2 --input-len 4 --num-iters 1")
+    heads, values, keys = 6, 6 * 13, 3 * 11
+    state, activations = 11 * values, 2 * (keys + values) + heads
+    assert total(decode, "bytes", "scan") == 2 * 4 * (2 * state + activations)
+    assert total(decode, "bytes", "convolve") == 2 * 4 * (2 * 3 + 2) * (2 * keys + values)
+
+
 @pytest.mark.parametrize(("flags", "bits"), [("", 32), ("--quantization int8", 8.5)])
 def test_only_the_chosen_experts_are_charged(profiles, tmp_path, flags, bits):
     shape = {"hidden_size": 96, "intermediate_size": 128, "num_experts_per_tok": 2}

@@ -25,13 +25,19 @@ SHAPE = {
     "mlp_only_layers": [0],
     "intermediate_size": 1024,
 }
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 PROMPTS = [random_prompt(length, seed=length) for length in (1500, *range(1, 400, 9))]
 PARAMS = SamplingParams(seed=7, top_k=50, top_p=0.9, max_tokens=24, ignore_eos=True, logprobs=3)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), "qwen3_moe", torch.bfloat16, **SHAPE)
+@pytest.fixture(scope="module", params=["qwen3_moe", "qwen3_next"])
+def folder(request, tmp_path_factory):
+    shape = SHAPE | (HYBRID if request.param == "qwen3_next" else {})
+    return save_model(tmp_path_factory.mktemp("model"), request.param, torch.bfloat16, **shape)
 
 
 def start(folder, **options):

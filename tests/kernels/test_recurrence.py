@@ -12,7 +12,9 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from serve.kernels.cpu import CpuKernels
 from serve.kernels.protocol import Batch, Convolution, GatedNorm, Scan, StatePages
+from serve.kernels.reference import ReferenceKernels
 from tests.kernels.conftest import CPU_BUILDS
+from tests.kernels.devices import HALF_TYPES, FromHost, triton_kernels
 from tests.kernels.test_conformance import close, ints
 
 TOKENS = 19  # more than Triton convolves at once
@@ -141,6 +143,17 @@ def test_a_state_that_is_not_finite_stays_in_its_own_run(kernels, case):
     alone = case(kernels, pages, [(-1, range(2), {})])
     beside = case(kernels, pages, [(0, range(2), {1: 0}), (-1, range(2), {}), (1, range(1), {})])
     assert torch.equal(beside[2:4], alone)
+
+
+@pytest.mark.parametrize("half", HALF_TYPES, ids=str)
+def test_triton_carries_a_float32_state_between_activations_in_16_bits(case, half):
+    rounded, runs = [x.to(half) for x in case.inputs], [(-1, range(3), {2: 0})]
+    ours, theirs = case.pages(1), case.pages(1)
+    actual = case._replace(inputs=rounded)(FromHost(triton_kernels(False), half), ours, runs)
+    expected = case._replace(inputs=[x.float() for x in rounded])(ReferenceKernels(), theirs, runs)
+    assert actual.dtype == half
+    close(actual, expected, torch.finfo(half).eps)
+    close(ours.nan_to_num(), theirs.nan_to_num())
 
 
 @pytest.mark.parametrize("gate_first", [False, True])

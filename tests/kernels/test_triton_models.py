@@ -17,13 +17,19 @@ MODELS = {
     "dense": ("qwen3", {"head_dim": 24}),
     "windowed": ("mistral", {"sliding_window": 19}),
     "experts": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 53}),
+    "recurrent": (
+        "qwen3_5_text",
+        {"layer_types": ["linear_attention", "full_attention"], "head_dim": 24}
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 10},
+    ),
 }
+SLOW = {} if ON_GPU else {"recurrent": pytest.mark.large}  # the interpreter goes token by token
 # Three, so that a decode step is padded to four. The first spans splits under the interpreter.
 PROMPTS = [random_prompt(length, seed=length) for length in (140, 3, 21)]
 SMALL = {"kv_cache_memory_bytes": 2**20, "max_num_seqs": 4}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=[pytest.param(m, marks=SLOW.get(m, [])) for m in MODELS])
 def folder(request, tmp_path_factory):
     hasten_interpreter()
     family, config = MODELS[request.param]
