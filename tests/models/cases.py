@@ -268,7 +268,7 @@ CASES = {
     ),
     "lfm2, with biases and no attention": Case(
         "lfm2",
-        {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5}
+        {"full_attn_idxs": [], "conv_bias": True, "conv_L_cache": 5, "use_cache": False}
         | {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False},
     ),
 }

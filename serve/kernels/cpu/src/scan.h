@@ -31,11 +31,11 @@ struct Scan {
       prepare(token, key_head, prepared[key_head * out.count + token]);
     });
     pool.run(state.runs() * heads * tiles, [&](int task, int thread) {
-      const int run = task % state.runs(), tile = task / state.runs(), head = tile / tiles;
+      const int run = task / (heads * tiles), head = task / tiles % heads;
       if (state.empty(run)) return;
       const auto ours = prepared.slice(head / group() * out.count, out.count);
       const auto carry = delta_rule ? &Scan::carry<true> : &Scan::carry<false>;
-      (this->*carry)(run, head, tile % tiles * kColumns, ours, held[thread]);
+      (this->*carry)(run, head, task % tiles * kColumns, ours, held[thread]);
     });
   }
 
