@@ -59,12 +59,17 @@ def fetch_weights(config: Config, folder: Path) -> list[Path]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_untag)
     except (OSError, ValueError) as error:
         raise StartupError(f"{path} is not readable JSON: {error}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} should hold a JSON object.")
     return content
+
+
+def _untag(fields: dict[str, object]) -> object:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def _download(

@@ -97,7 +97,7 @@ class DeltaRuleSpec(Recurrence, MixerSpec):
     kind: str = "delta_rule"
 
     def num_weights(self, hidden_size: int) -> int:
-        return super().num_weights(hidden_size) + self.self.heads * hidden_size
+        return super().num_weights(hidden_size) + self.heads * hidden_size
 
     def load(self, loader: Loader, layer: str) -> Recurrent:
         prefix = f"{layer}.linear_attn"
