@@ -4,19 +4,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from serve import LLM, SamplingParams
+from serve import LLM
 from serve.errors import StartupError
+from serve.kernels.quantization import quantize
 from serve.models.families import read_spec
 from tests.checkpoints import (
     answer,
+    assert_matches_oracle,
     load_oracle,
-    oracle_logprobs,
     random_prompt,
     save_model,
     tiny_config,
 )
 from tests.models.cases import CASES
-from tests.models.test_families import SAMPLED
+from tests.models.test_families import GREEDY, SAMPLED
 from tests.models.test_sharding import expected_scores, on_every_rank, score
 
 GROUPS_AND_BIASES = "granitemoehybrid, dense, with RoPE and biases"
@@ -47,19 +48,19 @@ def test_more_ranks_than_groups_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", GROUPS_AND_BIASES, "lfm2"])
-@pytest.mark.parametrize(
-    ("quantization", "most"), [("int8", 0.06), pytest.param("int4", 0.7, marks=pytest.mark.large)]
-)
-def test_quantized_weights_stay_close_and_keep_the_same_answer(tmp_path, name, quantization, most):
-    folder, prompt = CASES[name].save(tmp_path), random_prompt(80)
-    tokens, llm = prompt["prompt_token_ids"], LLM(folder, quantization=quantization)
-    [alone] = llm.generate(prompt, SAMPLED, use_tqdm=False)
-    [scored] = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
-    truth = oracle_logprobs(load_oracle(folder), tokens)
-    steps = zip(truth, tokens[1:], scored.prompt_logprobs[1:], strict=False)
-    errors = torch.stack([abs(row[token] - entry[token].logprob) for row, token, entry in steps])
-    assert 1e-4 < errors.mean() < most
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.large)])
+def test_quantization_spares_the_steps_and_keeps_the_same_answer(tmp_path, name, bits):
+    folder, prompt, quantization = CASES[name].save(tmp_path), random_prompt(40), f"int{bits}"
+    oracle = load_oracle(folder)
+    for tensor, weight in oracle.named_parameters():
+        if weight.ndim == 2 and not tensor.endswith(("in_proj_a.weight", "in_proj_b.weight")):
+            rows = -oracle.config.mamba_n_heads if "mamba.in_proj" in tensor else None
+            kept = 8 if weight is oracle.lm_head.weight else bits
+            weight.data[:rows] = quantize(weight.data[:rows], kept).dequantize()
+    llm = LLM(folder, quantization=quantization, kernels="reference", kv_cache_dtype="float32")
+    assert_matches_oracle(oracle, llm.generate(prompt, GREEDY, use_tqdm=False)[0])
 
+    [alone] = LLM(folder, quantization=quantization).generate(prompt, SAMPLED, use_tqdm=False)
     llm = LLM(folder, quantization=quantization, max_num_batched_tokens=11)
     crowded = llm.generate([random_prompt(7, 1), prompt], SAMPLED, use_tqdm=False)[1]
     assert answer(crowded) == answer(alone)
@@ -73,7 +74,7 @@ def test_quantized_weights_stay_close_and_keep_the_same_answer(tmp_path, name, q
         ("nemotron_h", "backbone.layers.4.mixer.experts.0.up_proj.weight"),
     ],
 )
-@pytest.mark.parametrize("as_published", [True, False])
+@pytest.mark.parametrize("as_published", [True, pytest.param(False, marks=pytest.mark.large)])
 def test_both_layouts_load_beside_layers_that_predict_further_tokens(
     tmp_path, name, published, as_published
 ):
