@@ -18,6 +18,7 @@ from serve.models.spec import LayerSpec, ModelSpec, Multipliers, NormSpec
 
 ModelConfig: TypeAlias = Any  # transformers' class for one family, each with fields of its own
 
+SYNONYMS = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows by another name
 _ACTIVATIONS = {
     "silu": SWIGLU,
     "swish": SWIGLU,
@@ -69,7 +70,7 @@ def transformers_config(stated: dict[str, Any]) -> ModelConfig:
     """transformers' own class, which fills in the family's defaults and older spellings."""
     from transformers import CONFIG_MAPPING  # not before the quick refusals, as it takes seconds
 
-    return CONFIG_MAPPING[stated["model_type"]].from_dict(stated)
+    return CONFIG_MAPPING[SYNONYMS.get(stated["model_type"], stated["model_type"])].from_dict(stated)
 
 
 def read_model(

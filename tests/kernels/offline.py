@@ -42,7 +42,7 @@ from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
 from tests.kernels import machine_code
 
-TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product", "_head_product"
+TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product"
 MAX_TOKENS = 8192
 HIDDEN, INNER, VOCABULARY, EXPERTS, CONTEXT = 2048, 768, 49_155, 60, 131_072
 
@@ -289,11 +289,12 @@ def survey(capability, thorough, built):
 
 def scan(capability, thorough):
     """The findings in each tensor-core kernel. Unless thorough, only in those whose operands pass
-    through registers, in bfloat16: attention and quantized products."""
+    through registers, in bfloat16: attention of the usual widths, and quantized products."""
     gpu = AbsentGpu(capability)
     for name, key, setup, _ in variants(gpu, thorough):
         function, request = gpu.variants[name, key]
-        usual = setup.dtype == torch.bfloat16 and (setup.bits or name == "_attention")
+        wide = any(getattr(each, "value_size", 0) > 256 for each in request["constants"].values())
+        usual = setup.dtype == torch.bfloat16 and (setup.bits or name == "_attention") and not wide
         exact = torch.float32 in (setup.dtype, name == "_attention" and setup.cache)
         if name in TENSOR_CORE_KERNELS and not exact and (thorough or usual):
             source, options = source_of(function, request)

@@ -67,6 +67,42 @@ QWEN_VISION = {
     "num_position_embeddings": 4,
     "deepstack_visual_indexes": [0],
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.8,
+}
+LATENT = GROUPED_EXPERTS | {
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "q_lora_rank": 29,
+    "kv_lora_rank": 38,
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 14,
+    "v_head_dim": 18,
+}
+LLAMA4 = {
+    "head_dim": 20,
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "attention_chunk_size": 21,
+    "floor_scale": 13,
+    "attn_scale": 0.4,
+    "num_local_experts": 5,
+    "intermediate_size": 29,
+    "intermediate_size_mlp": 53,
+}
+MINISTRAL3 = {"head_dim": 20, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}}
+TINY_VISION = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "patch_size": 2,
+}
 
 LONG = 520  # tokens, over which a recurrent layer's errors would add up
 ROOMY = {"max_position_embeddings": 1024}
@@ -214,6 +250,55 @@ CASES = {
         "glm4_moe",
         GROUPED_EXPERTS
         | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "first_k_dense_replace": 0},
+    ),
+    "deepseek_v3": Case("deepseek_v3", LATENT | {"rope_parameters": YARN}, novel=True),
+    "deepseek_v3, plain queries": Case(
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    ),
+    "kimi_k25": Case(
+        "kimi_k25",
+        {"text_config": LATENT, "vision_config": TINY_VISION}
+        | {"projection_hidden_size": 8, "tie_word_embeddings": False},
+    ),
+    "glm4_moe_lite": Case(
+        "glm4_moe_lite", LATENT | {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]}
+    ),
+    "ministral3": Case("ministral3", MINISTRAL3 | {"sliding_window": 19}),
+    "mistral3": Case(
+        "mistral3",
+        {"text_config": MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": TINY_VISION},
+    ),
+    "mistral3, as Mistral Small": Case(
+        "mistral3",
+        {"text_config": {"model_type": "mistral"}, "vision_config": TINY_VISION}
+        | {"tie_word_embeddings": False},
+    ),
+    "smollm3": Case(
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 19}
+        | {"attention_bias": True, "mlp_bias": True},
+    ),
+    "olmo3": Case(
+        "olmo3",
+        {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 19}
+        | {"attention_bias": True, "rope_scaling": YARN | {"attention_factor": 1.2}},
+    ),
+    "llama4_text": Case(
+        "llama4_text",
+        LLAMA4
+        | {"interleave_moe_layer_step": 2, "num_experts_per_tok": 2, "attention_bias": True}
+        | {"rope_parameters": YARN},
+        novel=True,
+    ),
+    "llama4": Case(
+        "llama4",
+        {
+            "text_config": LLAMA4 | {"use_qk_norm": False, "attn_temperature_tuning": False},
+            "vision_config": TINY_VISION
+            | {"image_size": 4, "vision_output_dim": 8}
+            | {"projector_input_dim": 8, "projector_output_dim": 8},
+        },
     ),
     "minimax_m2": Case(
         "minimax_m2",

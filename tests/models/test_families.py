@@ -1,6 +1,7 @@
 """Every family and RoPE type against transformers, through chunked prefill and decode."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 from serve import LLM, SamplingParams
 from serve.models import families
 from serve.models.families import llama
+from serve.models.rope import read_rope
 from tests.checkpoints import (
     SHAPE,
     answer,
@@ -182,6 +184,24 @@ def test_experts_load_in_the_layout_that_transformers_holds_in_memory(tmp_path, 
     CASES[name].save(tmp_path, save_original_format=False)
     assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
     check(tmp_path, ["cpu"])
+
+
+def test_kimi_k2_is_deepseek_v3_and_its_prediction_layer_is_not_read(tmp_path):
+    case = CASES["deepseek_v3"]
+    folder = save_model(tmp_path, case.family, **case.config, num_hidden_layers=3)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    oracle = load_oracle(folder)
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    with LLM(folder, kv_cache_dtype="float32") as llm:
+        assert_matches_oracle(oracle, llm.generate(random_prompt(20), GREEDY, use_tqdm=False)[0])
+
+
+def test_yarn_s_attn_factor_multiplies_its_amplitude():
+    """As in vLLM. transformers ignores it."""
+    rope = read_rope(ROPES["yarn"] | {"attn_factor": 0.878}, 12, 512)
+    assert rope.amplitude == pytest.approx(0.878 * (1 + 0.1 * math.log(8)))
 
 
 @pytest.mark.parametrize("spelling", [4, 5])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from serve.cluster.channel import Channel
+from serve.models.config_reader import SYNONYMS
 from serve.models.families import FAMILIES, read_spec
 from serve.models.spec import CacheNeed, ModelSpec
 from tests.checkpoints import model_class, tiny_config
@@ -21,7 +22,7 @@ def config_and_spec(folder, case):
 
 
 def test_every_family_is_compared_with_transformers():
-    assert {case.family for case in CASES.values()} == set(FAMILIES)
+    assert {case.family for case in CASES.values()} == set(FAMILIES) - set(SYNONYMS)
 
 
 @pytest.mark.parametrize("case", CASES)

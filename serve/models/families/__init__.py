@@ -33,7 +33,9 @@ def _find_family(stated: Mapping[str, Any]) -> Family:
     """By `model_type`. Trainers rename the architecture, which need only say that it generates."""
     family = FAMILIES.get(str(stated.get("model_type")))
     named = (stated.get("architectures") or [None])[0]
-    if family and (not named or any(n in str(named) for n in ("ForCausalLM", family.architecture))):
+    plain = str(named).replace("_", "")  # transformers and Moonshot spell Kimi K2.5 differently
+    known = family and family.architecture.replace("_", "") in plain
+    if family and (known or not named or "ForCausalLM" in plain):
         return family
     raise StartupError(
         f"The architecture {named or 'of this model'} (model_type {stated.get('model_type')!r}) "
