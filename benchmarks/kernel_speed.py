@@ -15,14 +15,13 @@ from torch.nn import functional
 from serve.bench.ceilings import Ceilings, measure_ceilings
 from serve.config import Config
 from serve.kernels.activation import SWIGLU
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
-    AttentionOptions,
     Batch,
     CacheShape,
     Draws,
     Kernels,
     Norm,
-    QKVOptions,
     Router,
 )
 from serve.kernels.quantization import quantize

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from serve.kernels.protocol import (
-    AttentionOptions,
-    Batch,
-    CacheShape,
-    Convolution,
-    Kernels,
-    Scan,
-    Weight,
-)
+from serve.kernels.attention_options import AttentionOptions
+from serve.kernels.protocol import Batch, CacheShape, Convolution, Kernels, Scan, Weight
 from serve.kernels.quantization import Quantized
 
 

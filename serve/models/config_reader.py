@@ -70,7 +70,8 @@ def transformers_config(stated: dict[str, Any]) -> ModelConfig:
     """transformers' own class, which fills in the family's defaults and older spellings."""
     from transformers import CONFIG_MAPPING  # not before the quick refusals, as it takes seconds
 
-    return CONFIG_MAPPING[SYNONYMS.get(stated["model_type"], stated["model_type"])].from_dict(stated)
+    name = stated["model_type"]
+    return CONFIG_MAPPING[SYNONYMS.get(name, name)].from_dict(stated)
 
 
 def read_model(

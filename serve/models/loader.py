@@ -26,7 +26,9 @@ from serve.kernels.protocol import (
 )
 from serve.kernels.quantization import quantize
 from serve.models.description import ModelDescription
+from serve.models.equalization import equalized_norms, projection_factors
 from serve.models.families import FAMILIES
+from serve.models.layers.attention import AttentionSpec
 from serve.models.layers.mixture import Layout, MixtureSpec, RouterSpec
 from serve.models.layers.recurrent import Recurrence, Shares
 from serve.models.mesh import Mesh
@@ -79,7 +81,7 @@ class Loader:
         self.expert_parallel = config.enable_expert_parallel
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS[config.quantization]
-        self.factors: Mapping[str, Tensor] = {}  # by which a part wants its tensors multiplied
+        self._factors: Mapping[str, Tensor] = {}  # by which some tensors are multiplied
         self._model, self._packer = model, packer
         self._tables: dict[Rope | PositionScale, Tensor] = {}
 
@@ -149,6 +151,12 @@ class Loader:
         """Of a whole hidden state, unless it has another `size`."""
         weight = self.vector(f"{prefix}.weight", size or self.hidden.size) + spec.offset
         return Norm(weight * scale, spec.epsilon)
+
+    equalized_norms = staticmethod(equalized_norms)
+
+    def equalize(self, spec: AttentionSpec, prefix: str) -> None:
+        """Move the outliers out of this layer's keys and values, as its matrices are read."""
+        self._factors = projection_factors(spec, self.source, prefix, self.hidden.size)
 
     def ones(self, size: int) -> Tensor:
         return torch.ones(size, device=self._packer.device)
@@ -245,7 +253,7 @@ class Loader:
 
     def _read(self, name: str, *shape: int) -> Tensor:
         tensor = self.source.read(name, *shape)
-        return (tensor * self.factors[name]).to(tensor.dtype) if name in self.factors else tensor
+        return (tensor * self._factors[name]).to(tensor.dtype) if name in self._factors else tensor
 
     def _convert(self, weight: Tensor, projection: Projection, min_bits: int = 0) -> Weight:
         weight = weight[:, projection.columns.indices].to(self.dtype).contiguous()

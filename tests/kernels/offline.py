@@ -22,8 +22,8 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource, make_backend
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
-    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -33,7 +33,6 @@ from serve.kernels.protocol import (
     GatedNorm,
     Norm,
     Penalties,
-    QKVOptions,
     Router,
     Scan,
     StatePages,

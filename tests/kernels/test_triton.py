@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from serve.kernels.activation import SWIGLU
-from serve.kernels.protocol import AttentionOptions, Batch, Draws, Norm, Router
+from serve.kernels.attention_options import AttentionOptions
+from serve.kernels.protocol import Batch, Draws, Norm, Router
 from serve.kernels.quantization import quantize
 from serve.kernels.reference import ReferenceKernels
 from tests.kernels.devices import DEVICE, HALF_TYPES, ON_GPU, FromHost, triton_kernels

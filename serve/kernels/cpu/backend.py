@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.outliers import has_outliers
 from serve.kernels.protocol import (
-    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -29,7 +29,6 @@ from serve.kernels.protocol import (
     GatedNorm,
     Norm,
     Penalties,
-    QKVOptions,
     Router,
     Routing,
     Scan,

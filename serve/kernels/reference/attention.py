@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve.kernels.protocol import AttentionOptions, Batch, CacheShape, QKVOptions
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
+from serve.kernels.protocol import Batch, CacheShape
 
 
 class _Pages:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
-    AttentionOptions,
     Batch,
     Biases,
     CacheShape,
@@ -20,7 +20,6 @@ from serve.kernels.protocol import (
     GatedNorm,
     Norm,
     Penalties,
-    QKVOptions,
     Router,
     Routing,
     Scan,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.models.rope import PositionScale, Rope
 from serve.models.sharding import Projection, Selection, Share, split
 from serve.models.spec import CacheNeed, MixerSpec, RankLimit
@@ -12,15 +13,7 @@ from serve.models.spec import CacheNeed, MixerSpec, RankLimit
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from serve.kernels.protocol import (
-        AttentionOptions,
-        Batch,
-        Collectives,
-        Kernels,
-        LayerCache,
-        Linear,
-        QKVOptions,
-    )
+    from serve.kernels.protocol import Batch, Collectives, Kernels, LayerCache, Linear
     from serve.models.loader import Loader
 
 
@@ -74,11 +67,8 @@ class AttentionSpec(MixerSpec):
         return replace(self, window=min(self.window or window, window), pinned=pinned)
 
     def load(self, loader: Loader, layer: str) -> Attention:
-        from serve.kernels.protocol import AttentionOptions  # these need torch
-        from serve.models.equalization import projection_factors
-
         prefix, mesh, hidden = f"{layer}.self_attn", loader.mesh, loader.hidden
-        loader.factors = projection_factors(self, loader.source, prefix, hidden.size)
+        loader.equalize(self, prefix)
         heads, kv_heads = self._split_heads(mesh.rank, mesh.size)
         qkv = Projection(prefix, self._qkv_rows(heads, kv_heads), hidden, "qkv_proj")
         output = Projection(prefix, {"o_proj": hidden}, heads.times(self.head_size))
@@ -114,9 +104,6 @@ class AttentionSpec(MixerSpec):
         return dict(rows[: 1 + self._kv_parts])
 
     def _load_qkv_options(self, loader: Loader, prefix: str) -> QKVOptions:
-        from serve.kernels.protocol import QKVOptions  # these need torch
-        from serve.models.equalization import equalized_norms
-
         options = QKVOptions(
             rope=loader.rope_table(self.rope) if self.rope else None,
             still_pairs=self.rope.still_pairs if self.rope else 0,
@@ -136,7 +123,7 @@ class AttentionSpec(MixerSpec):
         queries = weight("q_norm", self.heads)
         keys = weight("k_norm", self.kv_heads) if self._kv_parts else None
         if keys is not None and norm.per_head and not norm.values:
-            queries, keys = equalized_norms(self, queries, keys)
+            queries, keys = loader.equalized_norms(self, queries, keys)
         return replace(
             options,
             query_norm=queries,

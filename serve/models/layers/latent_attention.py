@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.models.rope import Rope
 from serve.models.sharding import Projection, Share, split
 from serve.models.spec import CacheNeed, MixerSpec, NormSpec, RankLimit
@@ -18,16 +19,7 @@ from serve.models.spec import CacheNeed, MixerSpec, NormSpec, RankLimit
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from serve.kernels.protocol import (
-        AttentionOptions,
-        Batch,
-        Collectives,
-        Kernels,
-        LayerCache,
-        Linear,
-        Norm,
-        QKVOptions,
-    )
+    from serve.kernels.protocol import Batch, Collectives, Kernels, LayerCache, Linear, Norm
     from serve.models.loader import Loader
 
 
@@ -66,8 +58,6 @@ class LatentAttentionSpec(MixerSpec):
         return replace(self, window=window, pinned=pinned)
 
     def load(self, loader: Loader, layer: str) -> LatentAttention:
-        from serve.kernels.protocol import AttentionOptions, QKVOptions  # which need torch
-
         prefix, mesh, hidden = f"{layer}.self_attn", loader.mesh, loader.hidden
         heads, rope = split(self.heads, mesh.rank, mesh.size), loader.rope_table(self.rope)
         entry = Share.whole(1).each_in_order(self._rotary_first(self.latent_size))
