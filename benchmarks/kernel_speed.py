@@ -71,6 +71,11 @@ class Cases:
         yield self.attention(sizes.batch, 1, sizes.prefill)
         yield self.attention(1, 1, 8 * sizes.prefill)
         yield self.attention(1, sizes.prefill, sizes.prefill)
+        wide = Cases(self.kernels, sizes._replace(heads=16, kv_heads=2, head_size=512))  # Gemma 4's
+        for shape in (sizes.batch // 8, 1, 8 * sizes.prefill), (1, sizes.prefill, sizes.prefill):
+            yield wide.attention(*shape)
+            yield self.latent_attention(*shape)
+        yield from map(self.linear_heads, (1, sizes.prefill))
         yield self.norm(sizes.prefill)
         yield self.rope(sizes.prefill)
         yield from self.experts()
@@ -112,7 +117,7 @@ class Cases:
         q = queries.view(sequences, count, sizes.heads, -1).transpose(1, 2)
         k, v = self.random(2, sequences, sizes.kv_heads, context, sizes.head_size)
         return Case(
-            f"attention, {sequences} x {count} of {context:,}",
+            f"attention, heads of {sizes.head_size}, {sequences} x {count} of {context:,}",
             lambda: kernels.attention(
                 queries, cache, batch, AttentionOptions(sizes.head_size**-0.5)
             ),
@@ -121,6 +126,37 @@ class Cases:
             ),
             flops=4 * queries.numel() * (context - count // 2),
             moved=4 * k.numel() + 2 * queries.nbytes,
+        )
+
+    def latent_attention(self, sequences: int, count: int, context: int) -> Case:
+        """GLM-4.7-Flash's. PyTorch is given the same form of it, with contiguous latents."""
+        kernels, heads, blocks = self.kernels, 20, sequences * context // BLOCK_SIZE
+        dtype = kernels.cache_dtypes(torch.bfloat16)[0]
+        cache = kernels.new_cache(CacheShape(blocks, BLOCK_SIZE, 1, 64, dtype, latent_size=512))
+        tables = torch.randperm(blocks).to(self.device, torch.int32).view(sequences, -1)
+        k, q = self.random(sequences, context, 576), self.random(sequences, count * heads, 576)
+        whole, batch = (self.batch(tables, each, context) for each in (context, count))
+        kernels.rope_and_store(k.flatten(0, 1).clone(), cache, whole, QKVOptions(None))
+        queries, options = q.view(sequences * count, -1), AttentionOptions(1 / 16)
+        future = self.range(context) > batch.positions[:count].repeat_interleave(heads)[:, None]
+        return Case(
+            f"latent attention, {sequences} x {count} of {context:,}",
+            lambda: kernels.attention(queries, cache, batch, options),
+            lambda: (q @ k.mT / 16).masked_fill_(future, -torch.inf).softmax(-1) @ k[..., 64:],
+            flops=2 * len(queries) * heads * (576 + 512) * (context - count // 2),
+            moved=2 * k.numel() + 2 * queries.nbytes,
+        )
+
+    def linear_heads(self, rows: int) -> Case:
+        """DeepSeek V3's, from a head's mixture of latents to its value."""
+        host, x = self.weight(128 * 128, 512).view(128, 128, 512), self.random(rows, 128 * 512)
+        packed, w = self.kernels.pack_heads(host.unbind()), host.to(self.device, self.dtype)
+        return Case(
+            f"a linear for each head, {rows} rows",
+            lambda: self.kernels.linear_heads(x, packed, 0),
+            lambda: x.view(rows, 128, 512).transpose(0, 1) @ w.mT,
+            flops=2 * rows * w.numel(),
+            moved=w.numel() * self.kernels.weight_bits(host.dtype) // 8 + x.nbytes,
         )
 
     def norm(self, rows: int) -> Case:

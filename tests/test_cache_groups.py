@@ -8,9 +8,11 @@ import pytest
 from serve import LLM, SamplingParams
 from serve.config import Config
 from serve.core.inline import InlineEngine
+from serve.errors import StartupError
 from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
-from serve.workers.cache_groups import assign_caches, group_layers, group_windows
+from serve.models.sharding import stage_layers
+from serve.workers.cache_groups import assign_caches, group_layers, group_windows, kv_needs
 from tests.checkpoints import (
     answer,
     assert_matches_oracle,
@@ -20,6 +22,7 @@ from tests.checkpoints import (
 )
 from tests.engine.fake_executor import make_engine, make_request, output_of, run, solo_output
 from tests.engine.test_scheduling import prompt
+from tests.models.cases import CASES
 
 WINDOW = 32
 PARAMS = SamplingParams(seed=1, max_tokens=20, ignore_eos=True, logprobs=2)
@@ -130,6 +133,20 @@ def test_groups_are_few_and_of_one_size(hybrid, pattern, stages, sizes):
     groups = group_layers(spec, stages)
     assert sorted(Counter(groups).values()) == sizes
     assert [group_windows(spec, stages)[group] for group in groups] == windows
+
+
+def test_layers_that_share_kv_take_no_memory_and_stay_in_one_stage(tmp_path):
+    """The last two of its six layers read the KV of the two before them."""
+    folder = str(CASES["gemma4_text, with per-layer embeddings and shared KV"].save(tmp_path))
+    spec = describe_model(Config(folder)).spec
+    groups = group_layers(spec, 1)
+    cache_ids = assign_caches(kv_needs(spec), dict(enumerate(groups)))
+    places = list(zip(cache_ids.values(), groups, strict=True))
+    assert places[4:] == places[2:4]
+    assert len(set(places)) == 4
+    assert stage_layers(spec, 2) == [range(2), range(2, 6)]
+    with pytest.raises(StartupError, match="3 runs of layers that share no KV"):
+        describe_model(Config(folder, pipeline_parallel_size=4))
 
 
 def test_layers_of_different_widths_draw_on_one_pool(hybrid):

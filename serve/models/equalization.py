@@ -58,6 +58,12 @@ def equalized_norms(spec: AttentionSpec, queries: Tensor, keys: Tensor) -> tuple
     return queries / factors, keys * factors
 
 
+def equalized_latents(norm: Tensor, expand: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of the latent's norm, and the matrix that makes keys and values of a latent."""
+    factors = _factors(norm.abs().cpu(), expand.abs().mean(0, dtype=torch.float32))
+    return norm * factors.to(norm.device), expand / factors.to(expand.dtype)
+
+
 def _key_factors(spec: AttentionSpec, keys: Tensor, queries: Tensor) -> Tensor:
     """From the sizes of a head's elements. Those that RoPE turns together get one factor."""
     partners = torch.arange(spec.head_size)

@@ -26,7 +26,7 @@ from serve.kernels.protocol import (
 )
 from serve.kernels.quantization import quantize
 from serve.models.description import ModelDescription
-from serve.models.equalization import equalized_norms, projection_factors
+from serve.models.equalization import equalized_latents, equalized_norms, projection_factors
 from serve.models.families import FAMILIES
 from serve.models.layers.attention import AttentionSpec
 from serve.models.layers.mixture import Layout, MixtureSpec, RouterSpec
@@ -152,6 +152,7 @@ class Loader:
         weight = self.vector(f"{prefix}.weight", size or self.hidden.size) + spec.offset
         return Norm(weight * scale, spec.epsilon)
 
+    equalized_latents = staticmethod(equalized_latents)
     equalized_norms = staticmethod(equalized_norms)
 
     def equalize(self, spec: AttentionSpec, prefix: str) -> None:

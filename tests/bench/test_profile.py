@@ -69,6 +69,18 @@ def test_only_the_chosen_experts_are_charged(profiles, tmp_path, flags, bits):
     assert total(decode, "bytes", "experts") == pytest.approx(weights * bits / 8, rel=0.03)
 
 
+def test_latent_attention_reads_one_latent_and_rotary_key_for_each_token(profiles, tmp_path):
+    model = CASES["glm4_moe_lite"].save(tmp_path / "model")
+    flags = "--batch-size 1 --input-len 40 --num-iters 1 --load-format dummy"
+    short, long = (profiles(model, flags.replace("40", n))[1] for n in ("40", "50"))
+    more = {
+        each: total(long, each, "attention") - total(short, each, "attention")
+        for each in ("bytes", "flops")
+    }
+    assert more == {"bytes": LAYERS * 10 * (38 + 10) * 2, "flops": LAYERS * 10 * 5 * 2 * (48 + 38)}
+    assert total(long, "flops", "linear_heads") == LAYERS * 2 * 5 * (14 + 18) * 38
+
+
 def test_per_layer_embeddings_are_accounted_for_with_dummy_weights(profiles, tmp_path):
     model = CASES["gemma4_text, with per-layer embeddings and shared KV"].save(tmp_path / "model")
     _, decode = profiles(model, "--batch-size 3 --input-len 4 --num-iters 1 --load-format dummy")

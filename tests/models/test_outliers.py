@@ -11,6 +11,7 @@ import torch
 from serve import LLM, SamplingParams
 from serve.kernels.outliers import has_outliers
 from tests.checkpoints import load_oracle, oracle_logprobs, random_prompt, save_model, shaken_copy
+from tests.models.cases import LATENT
 
 HEAD = 12
 TWO = [3, 4]
@@ -31,7 +32,9 @@ CASES = {
     "value": ({"v_proj": in_heads(2, TWO)}, {"o_proj": (..., in_heads(6, TWO))}),
     "key norm": ({"k_norm": PAIRS}, {"q_norm": PAIRS}),
     "key": ({"k_proj": in_heads(2, PAIRS)}, {"q_proj": in_heads(6, PAIRS)}),
+    "latent": ({"kv_a_layernorm": TWO}, {"kv_b_proj": (..., TWO)}),
 }
+FAMILIES = {"key norm": "qwen3", "latent": "deepseek_v3"}
 
 
 PROMPT = random_prompt(200)
@@ -44,7 +47,10 @@ def even(tmp_path_factory):
 
     @cache
     def even(family):
-        folder = save_model(tmp_path_factory.mktemp(family), family, torch.bfloat16, head_dim=HEAD)
+        shape = (
+            LATENT | {"first_k_dense_replace": 2} if family == "deepseek_v3" else {"head_dim": HEAD}
+        )
+        folder = save_model(tmp_path_factory.mktemp(family), family, torch.bfloat16, **shape)
         right, rounded = (
             oracle_logprobs(load_oracle(folder, dtype), IDS)[range(len(IDS) - 1), IDS[1:]].float()
             for dtype in (torch.float32, torch.bfloat16)
@@ -64,7 +70,7 @@ def test_outliers_leave_the_default_better_than_bfloat16(even, tmp_path, case, f
                 tensor[where] *= by
         return tensor
 
-    folder, right, in_bfloat16 = even("qwen3" if case == "key norm" else "qwen2")
+    folder, right, in_bfloat16 = even(FAMILIES.get(case, "qwen2"))
     llm = LLM(shaken_copy(folder, tmp_path, change=change))
     [result] = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     ours = [

@@ -66,13 +66,14 @@ class LatentAttentionSpec(MixerSpec):
         sizes = [self.content_size, self.value_size]
         shape = self.heads * sum(sizes), self.latent_size
         expand = loader.source.read(f"{prefix}.kv_b_proj.weight", *shape)
+        gains, expand = loader.equalized_latents(norm.weight, expand)
         to_keys, to_values = expand.unflatten(0, (self.heads, -1))[heads.indices].split(sizes, 1)
         output = Projection(prefix, {"o_proj": hidden}, heads.times(self.value_size))
         return LatentAttention(
             *self._load_queries(loader, prefix, heads),
             query_options=QKVOptions(rope, query_tail=self.content_size, kv_parts=0),
             compress=loader.linear(compress, bias=self.bias, min_bits=8),
-            cache_options=QKVOptions(rope, value_norm=norm.weight, epsilon=norm.epsilon),
+            cache_options=QKVOptions(rope, value_norm=gains, epsilon=norm.epsilon),
             rotary_size=self.rotary_size,
             absorb=loader.heads(to_keys.mT),
             options=AttentionOptions(self.scale, self.window, self.pinned),
