@@ -18,6 +18,7 @@ class ThinkingBudget:
     begin: str
     end: str
     closing: list[int]  # `end`, as tokens
+    opened: bool  # whether the prompt is known to end inside a thought
 
 
 @dataclass(frozen=True, slots=True)

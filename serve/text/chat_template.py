@@ -47,12 +47,12 @@ class ChatTemplate:
         self._thoughts = named(ThoughtDialect, reasoning_parser) if reasoning_parser else THINK
 
     @property
-    def thoughts(self) -> ThoughtDialect:
-        """The format of thoughts, for a prompt that comes with no turn."""
-        try:
-            return self._profile(self._source(None)).thoughts
-        except RequestError:  # there is no template
-            return self._thoughts
+    def plain_turn(self) -> Turn:
+        """What may follow a prompt of which nothing is known: a thought, and no calls."""
+        profile = TemplateProfile(thoughts=self._thoughts)
+        with suppress(RequestError):  # there is no template
+            profile = self._profile(self._source(None))
+        return Turn(ToolUse(), profile.calls, profile.thoughts, may_think=True)
 
     def render_conversation(
         self, conversation: Conversation, use: ToolUse | None = None
@@ -202,7 +202,7 @@ def _turn_after(
 ) -> Turn:
     thoughts, ending = profile.thoughts, prompt.rstrip()
     opened, closed = ending.endswith(thoughts.begin), ending.endswith(thoughts.end)
-    closed = closed and not thoughts.always
+    closed = closed and not thoughts.answer_header
     in_answer = False
     if conversation.continue_final_message:
         begun = plain(conversation.messages[-1]).text

@@ -23,6 +23,7 @@ from serve.text.chat_template import ChatTemplate
 from serve.text.defaults import read_eos_token_ids, read_sampling_defaults
 from serve.text.generation import Generation, OutputKind
 from serve.text.grammar_compiler import Grammar, GrammarCompiler
+from serve.text.token_rules import token_rules
 from serve.text.tokenizer import Tokenizer
 from serve.text.turn import Turn
 
@@ -256,13 +257,14 @@ class Frontend:
     def _check_params(self, params: SamplingParams, turn: Turn | None) -> _CheckedParams:
         self.check_vocabulary("stop_token_ids", params.stop_token_ids or ())
         self.check_vocabulary("logit_bias", params.logit_bias or ())
-        added = self.tokenizer.added_ids
-        tags = {tag: added[tag] for tag in (turn.tags if turn else ()) if tag in added}
+        self.check_vocabulary("allowed_token_ids", params.allowed_token_ids or ())
+        tags = self._tag_ids(turn.tags if turn else ())
         stop_ids = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
-            own_stops = (added[tag] for tag in (turn.stops if turn else ()) if tag in added)
+            own_stops = self._tag_ids(turn.stops if turn else ()).values()
             stop_ids = stop_ids.union(self._eos_token_ids, own_stops)
-        rules = self._token_rules(params, turn, stop_ids)
+        rules = token_rules(params, self.tokenizer, stop_ids, self._thinking_budget(params, turn))
+        self.check_vocabulary("bad_words", itertools.chain(*rules.bad_words if rules else ()))
         special = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         return _CheckedParams(
             params,
@@ -272,29 +274,21 @@ class Frontend:
             token_rules=rules,
         )
 
-    def _token_rules(
-        self, params: SamplingParams, turn: Turn | None, stop_ids: Set[int]
-    ) -> TokenRules | None:
-        allowed = set(params.allowed_token_ids or ())
-        self.check_vocabulary("allowed_token_ids", allowed)
-        # A word has other tokens after a space.
-        spellings = (text for word in params.bad_words or () for text in (word, f" {word}"))
-        bad_words = [tokens for text in spellings if (tokens := self.tokenizer.encode(text, False))]
-        self.check_vocabulary("bad_words", itertools.chain(*bad_words))
-        banned = {tokens[0] for tokens in bad_words if len(tokens) == 1}
-        if allowed and not allowed.difference(banned, stop_ids if params.min_tokens else ()):
-            raise RequestError(
-                "bad_words or min_tokens rules out all of allowed_token_ids.", "allowed_token_ids"
-            )
-        thinking = None
-        if params.thinking_token_budget is not None and (not turn or turn.may_think):
-            thoughts = turn.thoughts if turn else self.chat_template.thoughts
-            closing = self.tokenizer.encode(thoughts.end, False)
-            thinking = ThinkingBudget(
-                params.thinking_token_budget, thoughts.begin, thoughts.end, closing
-            )
-        rules = TokenRules(sorted(allowed), bad_words, thinking)
-        return rules if allowed or bad_words or thinking else None
+    def _tag_ids(self, tags: Iterable[str]) -> dict[str, int]:
+        """Those that are tokens which the model can write."""
+        added, size = self.tokenizer.added_ids, self._spec.vocab_size
+        return {tag: added[tag] for tag in tags if added.get(tag, size) < size}
+
+    def _thinking_budget(self, params: SamplingParams, turn: Turn | None) -> ThinkingBudget | None:
+        tokens = params.thinking_token_budget
+        if tokens is None or tokens >= (params.max_tokens or self.max_length):
+            return None
+        turn = turn or self.chat_template.plain_turn
+        if not turn.may_think:
+            return None
+        end = turn.thought_closing
+        closing = self.tokenizer.encode(end, False)
+        return ThinkingBudget(tokens, turn.thoughts.begin, end, closing, turn.in_thought)
 
     def _tokens_kept(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:

@@ -39,8 +39,9 @@ def _respell(escape: re.Match[str]) -> str:
 
 
 def _json_grammar(schema: str, loose: bool) -> str:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": loose, "coerce_one_of": loose}
-    return LLMatcher.grammar_from_json_schema(schema, options)
+    return LLMatcher.grammar_from_json_schema(
+        schema, {"whitespace_pattern": _WHITESPACE, "lenient": loose, "coerce_one_of": loose}
+    )
 
 
 def _compiles(schema: object, loose: bool = False) -> bool:

@@ -70,7 +70,10 @@ class TemplateProfile:
     def render(self, render: Render, messages: list[PlainMessage], **options: Any) -> str:
         messages = messages if self.parallel else one_call_each(messages)
         preambles: list[str] = []
-        prompt = render(self._for_template(messages, preambles), **options)
+        try:
+            prompt = render(self._for_template(messages, preambles), **options)
+        except RequestError as error:  # a template may quote what it refuses
+            raise RequestError(str(error).replace(MARK, ""), error.param) from None
         # Text that the template would drop or misplace goes in before the marked call.
         parts, placed = re.split(rf"{MARK}_(\d+)_", prompt), set()
         for place in range(1, len(parts), 2):

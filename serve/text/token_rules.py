@@ -4,14 +4,34 @@ Each is a function of the output alone, so a preempted or recovered request meet
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 import numpy as np
 
 from serve.engine.requests import Constraint, ThinkingBudget, TokenRules
+from serve.errors import RequestError
+from serve.sampling_params import SamplingParams
 from serve.text.thought_tracker import ThoughtTracker
+from serve.text.tokenizer import Tokenizer
 
 _PROMPT_TAIL = 32  # tokens, which is enough to hold the tag that opens a thought
+
+
+def token_rules(
+    params: SamplingParams, tokenizer: Tokenizer, stops: Set[int], thinking: ThinkingBudget | None
+) -> TokenRules | None:
+    """What these parameters ask for, if anything."""
+    allowed = set(params.allowed_token_ids or ())
+    # A word has other tokens after a space.
+    spellings = (text for word in params.bad_words or () for text in (word, f" {word}"))
+    bad_words = [tokens for text in spellings if (tokens := tokenizer.encode(text, False))]
+    banned = {tokens[0] for tokens in bad_words if len(tokens) == 1}
+    if allowed and not allowed.difference(banned, stops if params.min_tokens else ()):
+        raise RequestError(
+            "bad_words or min_tokens rules out all of allowed_token_ids.", "allowed_token_ids"
+        )
+    rules = TokenRules(sorted(allowed), bad_words, thinking)
+    return rules if allowed or bad_words or thinking else None
 
 
 class TokenFilter:
@@ -49,7 +69,8 @@ class ThoughtCloser:
         inner: Constraint,
         grammar: Constraint | None,
     ) -> None:
-        opened = decode(list(prompt[-_PROMPT_TAIL:])).rstrip().endswith(budget.begin)
+        ending = decode(list(prompt[-_PROMPT_TAIL:])).rstrip()
+        opened = budget.opened or ending.endswith(budget.begin)
         self._thought = ThoughtTracker(budget.begin, budget.end, opened)
         self._closing, self._left = budget.closing, budget.tokens
         self._decode, self._inner, self._grammar = decode, inner, grammar

@@ -37,8 +37,17 @@ class Turn:
         return self.calls.stops
 
     def thought_tracker(self) -> ThoughtTracker | None:
-        begin, end = self.thoughts.begin, self.thoughts.end
-        return ThoughtTracker(begin, end, self.in_thought) if self.may_think else None
+        """Finds where the answer starts, unless that is at once."""
+        if not self.may_think:
+            return None
+        header = self.thoughts.answer_header
+        end = header or self.thoughts.end
+        return ThoughtTracker(self.thoughts.begin, end, self.in_thought or bool(header))
+
+    @property
+    def thought_closing(self) -> str:
+        """What ends a thought from outside, and leads to the answer if no call can come."""
+        return self.thoughts.end + ("" if self.tools.functions else self.thoughts.answer_header)
 
     def grammar(self, answer: Grammar | None, tokens: Mapping[str, int]) -> Grammar | None:
         """For the whole turn, if anything constrains it. `tokens` has the tags that are tokens."""

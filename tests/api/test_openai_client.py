@@ -254,7 +254,6 @@ def test_null_is_absent_in_every_optional_field(server):
         {"functions": [{"name": "f"}]},
         {"guided_json": {}},
         {"echo": True},
-        {"reasoning_effort": "high"},
         {"documents": [{"text": "a"}]},
         {"top_logprobs": 21, "logprobs": True},
         {"priority": 2**63},
@@ -264,7 +263,6 @@ def test_null_is_absent_in_every_optional_field(server):
         {"structured_outputs": {"structural_tag": "a"}},
         {"chat_template_kwargs": {"chat_template": "a"}},
         {"continue_final_message": True, "add_generation_prompt": True},
-        {"tool_choice": "auto", "tools": TOOLS},  # this model's template knows no tools
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "function": {"name": "other"}}, "tools": TOOLS},
         {"tools": TOOLS * 2},

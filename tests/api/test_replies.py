@@ -330,3 +330,17 @@ def test_a_stream_waits_for_the_prompts_scores_if_another_sample_is_ahead(model)
     chunks = deliver(job, updates)
     assert len(chunks[0]["prompt_logprobs"]) == len(scores)
     assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == [None, None, "a", "a"]
+
+
+def test_a_budget_closes_a_thought_under_a_grammar_and_the_answer_follows(either):
+    fields = {"after": "<think>\n", "structured_outputs": {"choice": ["yes"]}}
+    for seed, budget in enumerate([0, 1, 2, 3]):
+        tokens = either.wander(seed, thinking_token_budget=budget, **fields)
+        assert either.answer(tokens, **fields).message.content == "yes"
+        assert len(tokens) <= budget + 3 + len(either.ids("</think>\n\nyes"))  # 3 end a character
+
+
+def test_stop_strings_spare_the_thought(either):
+    tokens = either.ids("Question: why?</think>\n\nBecause. Question: and?")
+    choice = either.answer(tokens, after="<think>\n", stop=["Question:", "\n"])
+    assert summary(choice) == ("Question: why?", "Because. ", [], "stop")

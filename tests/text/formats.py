@@ -183,6 +183,7 @@ def save_tagged_tokenizer(source, folder):
     """With a special token for each tag of each format."""
     tags = [tag for each in dialects(CallDialect) for tag in each.tags(ToolUse(TOOLS))]
     tags += [tag for each in dialects(ThoughtDialect) for tag in each.tags]
+    tags += [tag for each in dialects(CallDialect) for tag in each.stops]
     spelt = ("</function>", "</parameter>", "</invoke>")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.add_tokens([tag for tag in dict.fromkeys(tags) if tag not in spelt], True)
@@ -196,7 +197,7 @@ class Vocabulary:
     """A tokenizer, and llguidance's view of it."""
 
     def __init__(self, folder):
-        self.tokenizer = Tokenizer(folder)
+        self.folder, self.tokenizer = folder, Tokenizer(folder)
         self._guidance = LLTokenizer(*read_vocabulary(folder, 0))
 
     def ids(self, text):

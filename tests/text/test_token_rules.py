@@ -1,6 +1,7 @@
 """Allowed tokens, bad words, the budget for thinking and stops after a thought."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -8,13 +9,17 @@ from hypothesis import strategies as st
 
 from serve import SamplingParams, StructuredOutputsParams
 from serve.config import Config
+from serve.engine.requests import Capacity
 from serve.errors import RequestError
 from serve.models.description import describe_model
+from serve.text.conversation import Conversation
+from serve.text.frontend import Frontend
 from serve.text.grammar import Grammars
 from serve.text.stop_strings import StoppableText
 from serve.text.thought_tracker import ThoughtTracker
 from serve.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCAB_SIZE
+from tests.text.formats import TEMPLATES, USER
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +105,21 @@ def test_stop_strings_apply_to_the_answer_and_not_to_the_thought(pieces):
         shown = text.settled()
     assert text.text == (whole[: found.start()] if found else whole)
     assert text.text.startswith(shown)
+
+
+def test_a_harmony_turn_has_its_own_stop_and_its_budget_leads_to_the_final_channel(tiny, tokens):
+    config, added = Config(str(tiny), chat_template=TEMPLATES["openai"]), tokens.tokenizer.added_ids
+    model = describe_model(config)
+    model = replace(model, folder=str(tokens.folder), spec=replace(model.spec, vocab_size=512))
+    frontend = Frontend(config, model, tokens.tokenizer, Capacity(32, 16, 4, 64))
+    prompt, turn = frontend.chat_template.render_conversation(Conversation([USER]))
+    params = SamplingParams(thinking_token_budget=1, max_tokens=99)
+    [request] = frontend.prepare(prompt, params, turn=turn).requests
+    assert added["<|call|>"] in request.stop_token_ids
+    constraint, output = Grammars(model).constraint(request), tokens.ids(turn.thoughts.begin + "1")
+    while (mask := int.from_bytes(constraint.allowed(output), "little")).bit_count() == 1:
+        output.append(mask.bit_length() - 1)
+    written = tokens.tokenizer.decode(output)
+    assert written.endswith("1<|end|><|start|>assistant<|channel|>final<|message|>")
+    text = StoppableText(["a"], False, turn.thought_tracker())
+    assert (text.append(written + "So a", True), text.text) == ("a", written + "So ")

@@ -40,6 +40,7 @@ def xml(**arguments):
             [("find", '{"id": "1st", "x": true, "y": "Tru"}')],
         ),
         (QWEN, xml(q="\na</parameter>\n"), "", [("find", '{"q": "a</parameter>"}')]),
+        (QWEN, "So\n<function=now></function>\n</tool_call>", "So", BOTH[1:]),
         (glm.CALLS, "\n<tool_call>now\n</tool_call>", "", BOTH[1:]),
         (pythonic.BARE, r"[find(q='''\x41'\d''',)]", "", [("find", r"""{"q":"A'\\d"}""")]),
         (
@@ -49,7 +50,7 @@ def xml(**arguments):
             BOTH[:1],
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_loose_calls_are_read_whole_or_a_character_at_a_time(form, text, content, calls):
     turn = Turn(TOOLS, form)

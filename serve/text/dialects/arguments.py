@@ -27,7 +27,10 @@ _UNENFORCED = frozenset(
 class ArgumentFormat(ABC):
     """The parser, the grammar and the writer of a call's arguments."""
 
-    punctuation: str = ""  # all of it, for the tags in it
+    @property
+    def punctuation(self) -> str:
+        """All of it, for the tags in it."""
+        return ""
 
     @abstractmethod
     def parse(self, scanner: Scanner, function: Function, add: Sink) -> Pausing[None]:

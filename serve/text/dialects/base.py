@@ -46,6 +46,7 @@ class CallDialect(Dialect):
 
     markers: tuple[str, ...]  # the usual one first
     bare: bool = False  # whether a turn may open with calls and no marker
+    head_opens: bool = False  # whether the model tends to forget its marker after some text
     gap: str = ""  # before a marker that follows text or a call
     begin: str = ""
     head: str = ""
@@ -70,9 +71,13 @@ class CallDialect(Dialect):
         markers = self.markers if out.functions else ()
         if markers and self.bare and not out.in_thought:
             yield from self._parse_calls(scanner, out, "")
-        while tag := (yield from scanner.copy_until((*markers, *dropped), out.add_text)):
-            if tag in markers:
-                yield from self._parse_calls(scanner, out, tag)
+        # A grammar would take such a call for text, and so not enforce it.
+        heads = pieces(self.head) if markers and self.head_opens and not out.enforced else []
+        while tag := (yield from scanner.copy_until((*markers, *heads, *dropped), out.add_text)):
+            if tag in heads:
+                scanner.put_back(tag)
+            if tag not in dropped:
+                yield from self._parse_calls(scanner, out, tag if tag in markers else "")
 
     def grammar(self, rules: Rules, tools: ToolUse, answer: str | None) -> str | None:
         """Calls or the answer, if anything constrains either."""
@@ -122,6 +127,8 @@ class CallDialect(Dialect):
                 marker, _ = "", scanner.mark()
                 more = yield from self._parse_separator(scanner)
             yield from scanner.skip(self.end)
+            if scanner.starved:  # the turn was cut inside a tag
+                yield from scanner.read_exactly(scanner.unread)
         except MalformedError:
             yield from abandon_call(scanner, out, marker)
 

@@ -20,7 +20,9 @@ _QUOTE = '<|"|>'
 class _Object(LiteralArguments):
     """An object with bare keys in alphabetical order. Its quote is a token, with no escapes."""
 
-    punctuation = _QUOTE
+    @property
+    def punctuation(self) -> str:
+        return _QUOTE
 
     def parse(self, scanner: Scanner, function: Function, add: Sink) -> Pausing[None]:
         return copy_container(scanner, Notation((_QUOTE,), escapes=False), add, "{:}")

@@ -84,6 +84,6 @@ THOUGHTS = ThoughtDialect(
     signs=("<|start|>", "<|message|>"),
     begin="<|channel|>analysis<|message|>",
     end=_NEXT,
-    always=True,
+    answer_header=_FINAL,
     efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
 )

@@ -31,7 +31,7 @@ class LiteralArguments(ArgumentFormat):
     def value(self, tool: ToolRules, schema: object) -> str:
         """Each schema is one rule, so that it may refer to itself."""
         schema = schema if isinstance(schema, dict) else {}
-        name, is_new = tool.rules.name((tool.function.name, json.dumps(schema)))
+        name, is_new = tool.rules.name(json.dumps([tool.function.name, schema]))
         if is_new:
             choices = (self._branch(tool, branch) for branch in tool.branches(schema))
             tool.rules.define(name, either(*choices))

@@ -7,6 +7,7 @@ CALLS = CallDialect(
     names=("qwen3_coder", "qwen3_xml"),
     signs=("<tool_call>", "<function="),
     markers=("<tool_call>",),
+    head_opens=True,
     gap="\n",
     head="\n<function=",
     neck=">",

@@ -22,7 +22,7 @@ class Rules:
         self._tags = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._rules: list[str] = []
         self._parts: list[Part] = []
-        self._names: dict[object, str] = {}
+        self._names: dict[str, str] = {}
         self._size = 0
 
     @property
@@ -38,24 +38,27 @@ class Rules:
         return f"({other.start})"
 
     def rule(self, body: str, options: str = "") -> str:
-        name, is_new = self.name((body, options))
+        name, is_new = self.name(options + body)
         return self.define(name, body, options) if is_new else name
 
-    def name(self, key: object) -> tuple[str, bool]:
+    def name(self, key: str) -> tuple[str, bool]:
         """A name for whatever has this key, and whether it has yet to be defined."""
+        self._size += len(key)
+        if self._size > _MAX_CHARACTERS:
+            raise RequestError("The tools' schemas are too large to enforce.", "tools")
         is_new = key not in self._names
         return self._names.setdefault(key, f"r{len(self._names)}"), is_new
 
     def define(self, name: str, body: str, options: str = "") -> str:
-        self._rules.append(f"{name}{options}: {self._counted(body)}")
+        self._rules.append(f"{name}{options}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
-        name, is_new = self.name(("terminal", body))
+        name, is_new = self.name(f"terminal {body}")
         return self.define(name.upper(), body) if is_new else name.upper()
 
     def part(self, kind: PartKind, text: str) -> str:
-        name, is_new = self.name((kind, self._counted(text)))
+        name, is_new = self.name(f"{kind} {text}")
         if is_new:
             self._parts.append(Part(f"part_{name}", kind, text))
         return f"@part_{name}"
@@ -78,12 +81,6 @@ class Rules:
             return f"{self.any_text} {self.literal(end)}"
         lazy = self.rule(f"{ANY_TEXT} {spelt(before)}", "[lazy]")
         return f"{lazy} {self.literal(end.removeprefix(before))}"
-
-    def _counted(self, text: str) -> str:
-        self._size += len(text)
-        if self._size > _MAX_CHARACTERS:
-            raise RequestError("The tools' schemas are too large to enforce.", "tools")
-        return text
 
 
 def spelt(text: str) -> str:

@@ -42,7 +42,12 @@ class Scanner:
         self._text, self._at, self.ended = self._text[self._at :] + text, 0, ended
 
     def put_back(self, text: str) -> None:
-        self._text, self._at, self.starved = text + self._text[self._at :], 0, False
+        """Unread the text that was read last."""
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+        self.starved = False
 
     def mark(self) -> str:
         """Return all that has been read since the last mark."""

@@ -19,7 +19,7 @@ class ThoughtDialect(Dialect):
     begin: str
     end: str
     answer_tags: tuple[str, str] | None = None  # around the answer that follows a thought
-    always: bool = False  # whether the model may think even after a prompt that ends with `end`
+    answer_header: str = ""  # opens every answer, so that `end` alone does not lead to one
     efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest that the model knows
 
     @property

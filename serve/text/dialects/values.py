@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -85,7 +85,7 @@ def copy_container(
 def read_key(scanner: Scanner, notation: Notation) -> Pausing[str]:
     if quote := (yield from scanner.accept(*notation.quotes)):
         parts: list[str] = []
-        yield from _copy_string(scanner, notation, quote, lambda _, value="": parts.append(value))  # type: ignore[arg-type]
+        yield from _copy_string(scanner, notation, quote, lambda _, text: parts.append(text))
         return "".join(parts)
     if notation == JSON or not (key := (yield from scanner.read_run(_BARE_KEY)).strip()):
         raise MalformedError
@@ -98,7 +98,9 @@ def read_json(scanner: Scanner, notation: Notation) -> Pausing[str]:
     return "".join(parts)
 
 
-def _copy_string(scanner: Scanner, notation: Notation, quote: str, add: Sink) -> Pausing[None]:
+def _copy_string(
+    scanner: Scanner, notation: Notation, quote: str, add: Callable[[str, str], None]
+) -> Pausing[None]:
     plain = _JSON_CHARACTERS if notation == JSON else re.compile(rf"[^{quote[0]}\\]*")
     while True:
         yield from scanner.copy_run(plain, lambda text: add(escaped(text), text))

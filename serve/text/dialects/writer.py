@@ -13,6 +13,7 @@ class EventWriter:
 
     def __init__(self, tools: ToolUse) -> None:
         self.functions = {function.name: function for function in tools.functions}
+        self.enforced = tools.enforced
         self.finish_reason: FinishReason | None = None  # set before the last text is parsed
         self.in_thought = False
         self._parallel = tools.parallel
@@ -78,7 +79,7 @@ class EventWriter:
         if self.finish_reason and self._space and not (self._after_call or self.in_thought):
             self._pieces.append((_TEXT, None, "".join(self._space)))
         runs, self._pieces = groupby(self._pieces, lambda piece: piece[:2]), []
-        events = [_event(*key, "".join(piece[2] for piece in run)) for key, run in runs]
+        events = [_event(to, name, "".join(each[2] for each in run)) for (to, name), run in runs]
         if reason := self.finish_reason:
             events.append(TurnEnd("calls" if reason == "stop" and self._num_calls else reason))
         return events
