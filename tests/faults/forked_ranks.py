@@ -25,9 +25,10 @@ class ForkedRanks:
     def Popen(self, command, pass_fds, **options):
         connection, shared = (Connection(os.dup(each)) for each in pass_fds)
         with connection, shared:
-            self.started.append(_Rank(self._folder, self.alone, connection, shared))
-            self.started[-1].start()
-        return self.started[-1]
+            process = _Rank(self._folder, self.alone, connection, shared)
+            process.start()
+        self.started.append(process)
+        return process
 
     def running(self):
         return [each for each in self.started if each.code is None]

@@ -151,6 +151,8 @@ def tier(run, model, options):
     right = expected(model.old, **options)
     disk = {"kv_cache_dir": run.folder, "kv_cache_memory_bytes": 3 * 3584}
     errors = ANY_ERROR if run.kind in ("spawn", "allocate") else ()  # these end the call
+    if options and run.faults == "lasting" and run.kind in ("read", "write"):
+        errors = (EngineError,)  # if they begin at the worker's socket, no worker can be reached
     llm = LLM(model.old, **options, **disk)
     with run.may_stop(*errors), run.faulty():
         assert [answers(llm), answers(llm)] == [right, right]
