@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from serve.checkpoints.hub import read_json
 from serve.errors import StartupError
@@ -52,13 +52,18 @@ def _by_class(folder: Path, settings: Settings, **defaults: object) -> "Tokenize
     """In the class that transformers chooses."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(
+    tokenizer = AutoTokenizer.from_pretrained(
         folder,
         config=transformers_config(read_json(folder / "config.json")),
         trust_remote_code=False,
         mistral_format=False,  # chosen if Mistral's package is installed, and has no chat template
-        **{name: value for name, value in defaults.items() if name not in settings},
+        **_unless_set(settings, **defaults),
     )
+    return cast("TokenizersBackend", tokenizer)
+
+
+def _unless_set(settings: Settings, **defaults: object) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if name not in settings}
 
 
 def _tokenizers(folder: Path, settings: Settings) -> "TokenizersBackend":
@@ -90,10 +95,8 @@ def _sentencepiece(folder: Path, settings: Settings) -> "TokenizersBackend":
 def _tekken(folder: Path, settings: Settings) -> "TokenizersBackend":
     from transformers import TokenizersBackend
 
-    defaults = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
-    return TokenizersBackend.from_pretrained(
-        folder, **{name: value for name, value in defaults.items() if name not in settings}
-    )
+    defaults = _unless_set(settings, bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    return TokenizersBackend.from_pretrained(folder, **defaults)
 
 
 def _tiktoken(folder: Path, settings: Settings) -> "TokenizersBackend":

@@ -12,7 +12,7 @@ _PADDING = " \t\n\ufeff\x1a"  # joined files have a BOM in the middle, and DOS e
 
 # Unlike U+FFFD, a lone surrogate is in no valid text, so a damaged line can be told from the rest.
 _MARK_DAMAGE = "lockstep-mark-damage"
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udc80", error.end))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
