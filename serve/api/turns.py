@@ -4,17 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 from serve.api.encoding import STREAMED, Json, Pieces
 from serve.api.jobs import Origin
 from serve.outputs import RequestOutput
-from serve.text.conversation import (
-    CallDelta,
-    TextDelta,
-    ThoughtDelta,
-    TurnEnd,
-)
+from serve.text.conversation import CallDelta, TextDelta, ThoughtDelta, TurnEnd
 from serve.text.turn import Turn, TurnParser
 
 PartKind = Literal["thought", "text", "call"]
@@ -39,15 +34,9 @@ class Part:
 def as_messages(entries: Iterable[Part | Json]) -> list[Json]:
     """Messages stay as they are, and each run of parts becomes one of the assistant's."""
     messages: list[Json] = []
-    for _, run in groupby(entries, type):
-        parts = []
-        for entry in run:
-            if isinstance(entry, Part):
-                parts.append(entry)
-            else:
-                messages.append(entry)
-        if parts:
-            messages.append(_assistant_message(parts))
+    for kind, run in groupby(entries, type):
+        group: list[Any] = list(run)
+        messages += [_assistant_message(group)] if kind is Part else group
     return messages
 
 

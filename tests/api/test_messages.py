@@ -100,6 +100,12 @@ def test_a_prefilled_turn_is_continued(server):
     assert (server.prompt, message.content[0].text) == ("find now user:Hi\nassistant:It", " is 4.")
 
 
+@pytest.mark.parametrize(("kind", "ending"), [("enabled", ":<think>"), ("disabled", ":")])
+def test_thinking_sets_the_templates_switch_whatever_the_effort(server, kind, ending):
+    create(server, thinking={"type": kind}, output_config={"effort": "high"})
+    assert server.prompt.endswith(ending)
+
+
 def test_with_tool_choice_none_a_call_is_only_text(server):
     server.says('{"name": "now"}')
     message = create(server, tools=TOOLS, tool_choice={"type": "none"})

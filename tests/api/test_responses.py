@@ -121,6 +121,15 @@ def test_a_request_shaped_like_codexs_reaches_the_prompt_in_full(server):
         assert text in server.prompt
 
 
+def test_a_custom_tool_gets_its_text_as_it_is(server):
+    text = '*** Begin\n+a "b"\n*** End'
+    server.says(call("patch", input=text))
+    events = stream(server, **CODEX)
+    deltas = [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"]
+    [item] = events[-1]["response"]["output"]
+    assert (item["type"], item["input"], "".join(deltas)) == ("custom_tool_call", text, text)
+
+
 def test_history_reads_the_same_sent_whole_by_reference_or_by_previous_id(server):
     server.says(TURN)
     first = create(server, tools=TOOLS, instructions="Once.")

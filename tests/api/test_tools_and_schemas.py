@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Literal
 
 import httpx
@@ -10,15 +11,8 @@ import pydantic
 import pytest
 
 from tests.api.tools import TOOLS
-from tests.server import running_server
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-    "{% for m in messages %}{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-    "\n{% endfor %}assistant:{% if enable_thinking %}<think>{% endif %}"
-)
 THINK, END_THINK = 331, 332
 # A random model would otherwise think for as long as it may.
 BRIEF = {"seed": 0, "max_tokens": 300, "logit_bias": {THINK: -100, END_THINK: 3}}
@@ -34,11 +28,9 @@ class Home(pydantic.BaseModel):
     pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
 
 
-@pytest.fixture(scope="module")
-def server(tagged):
-    with running_server(tagged, "--chat-template", TEMPLATE) as server:
-        yield server
-        assert "Traceback" not in server.log.read_text()
+@pytest.fixture
+def server(agent_server):
+    return agent_server
 
 
 def ask(server, **fields):
@@ -46,7 +38,8 @@ def ask(server, **fields):
 
 
 def test_parse_gives_a_pydantic_model_after_a_thought(server):
-    request = ask(server, response_format=Home, reasoning_effort="high")
+    thought = {"logit_bias": {END_THINK: -100}, "thinking_token_budget": 9}
+    request = ask(server, response_format=Home, reasoning_effort="high", extra_body=thought)
     message = server.client.chat.completions.parse(**request).choices[0].message
     assert message.parsed == Home.model_validate_json(message.content)
     assert message.reasoning == message.reasoning_content != ""
@@ -97,7 +90,33 @@ def test_a_streamed_tool_call_goes_round(server):
     )
     prompt = httpx.post(f"{server.url}/detokenize", json={"tokens": first.prompt_token_ids})
     written = json.dumps({"name": "Pet", "arguments": json.loads(call.function.arguments)})
-    assert f"<tool_call>{written}</tool_call>tool{call.id}: Fed" in prompt.json()["prompt"]
+    assert f"<tool_call>{written}</tool_call>\ntool:Fed" in prompt.json()["prompt"]
+
+
+def test_content_may_be_strings_and_thinking_parts(scripted):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}
+    messages = [
+        {"role": "user", "content": ["a", "b"]},
+        {"role": "assistant", "content": [thought, {"type": "text", "text": "c"}]},
+    ]
+    scripted.post("/v1/chat/completions", {"messages": messages}).raise_for_status()
+    assert scripted.prompt == "user:a\nb\nassistant:<think>Hm</think>c\nassistant:"
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [("regex", '[ab]{3}\n"'), ("lark", 'start: /[ab]{3}/ LF "\\""\n%import common.LF')],
+)
+def test_a_custom_tools_input_follows_its_grammar(server, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    response = server.client.responses.create(
+        model=server.model,
+        input="Hello",
+        tools=[{"type": "custom", "name": "write", "format": grammar}],
+        tool_choice={"type": "custom", "name": "write"},
+        extra_body=BRIEF,
+    )
+    assert re.fullmatch('[ab]{3}\n"', response.output[-1].input)
 
 
 def test_required_calls_may_be_several(server):
