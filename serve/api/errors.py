@@ -46,9 +46,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status, param, code = 404, "model", "model_not_found"
         case UnknownResponseError():
             status, param, code = 400, error.param, "previous_response_not_found"
-        case ContextLengthError():  # some clients know it by the code, and some by these words
+        case ContextLengthError():  # LiteLLM and LangChain read only the message, for these words
             status, param, code = 400, error.param, "context_length_exceeded"
-            message = f"This model's maximum context length is {error.limit} tokens. {error}"
+            message = (
+                f"This model's maximum context length is {error.limit} tokens ({code}). {error}"
+            )
         case OverloadedError():
             status, code = 429, _CODES[429]
         case RequestError():

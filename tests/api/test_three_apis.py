@@ -220,5 +220,6 @@ def test_each_client_can_tell_that_a_prompt_is_too_long(server, length):
         ) as caught:
             create()
         assert caught.value.code == "context_length_exceeded"
+        assert caught.value.code in caught.value.body["message"]
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         server.anthropic.messages.create(**asked, max_tokens=9)
