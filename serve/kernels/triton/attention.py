@@ -65,6 +65,8 @@ def attend(
     shared = out, queries, options.sinks, scratch, places_of(batch), sequences, window, pinned, room
     for decoding in [True] * batch.has_decodes + [False] * batch.has_prefills:
         tile = tiling.attention_tile(decoding, itemsize, shape.value_size)
+        if shape.latent and cache.values.scales is not None:  # their codes take registers too
+            tile = tile._replace(rows=LEAST_DOT, warps=8)
         rows = max(tile.rows, padded_group)
         if decoding:
             most = sequences * cdiv(context, tile.split)
