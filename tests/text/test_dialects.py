@@ -161,9 +161,10 @@ def test_a_free_form_tool_gets_its_text_raw_and_by_its_grammar(vocabulary, name,
         ({"type": "object", "properties": {"b": {}}, "required": None}, {"b": [1]}, True),
         ({"type": "string", "format": "path"}, "/a", True),
         ({"type": "string", "format": "date", "maxLength": 10}, "2020-02-28", True),
+        ({"type": "string", "minLength": 1, "maxLength": 100_000}, "ab", True),
         ({"anyOf": [{"$ref": "#"}, {"type": "integer"}]}, {"a": {"a": 1}}, True),
     ],
-    ids=["lookahead", "unique", "nonsense", "null", "path", "date", "recursive"],
+    ids=["lookahead", "unique", "nonsense", "null", "path", "date", "long", "recursive"],
 )
 def test_what_cannot_be_enforced_does_not_refuse_a_tool(tokens, name, schema, value, strict):
     parameters = {"properties": {"a": schema}, "additionalProperties": False}

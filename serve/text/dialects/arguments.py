@@ -8,7 +8,7 @@ from typing import Any
 
 from serve.errors import RequestError
 from serve.text.conversation import Function
-from serve.text.dialects.rules import ANY_TEXT, Rules, either, spelt
+from serve.text.dialects.rules import Rules, either, spelt
 from serve.text.dialects.scanner import Pausing, Scanner
 from serve.text.dialects.schemas import Schema, branches, parameters, standalone
 from serve.text.dialects.values import JSON, Sink, copy_container
@@ -94,11 +94,10 @@ class ToolRules:
             body := _in_lark(_whole(str(wanted.regex))) if wanted else self.string_limits(schema)
         ):
             return rules.text_until(end)
-        body += f" & ~({ANY_TEXT} {spelt(end)} {ANY_TEXT})"
-        # One terminal holds the ending too, since the lexer cannot give back what it has read.
         if end in rules.tokens:
             return f"{rules.terminal(f'({body}) {rules.literal(padding)}')} {rules.literal(end)}"
-        return rules.terminal(f"({body}) {spelt(padding + end)}")
+        # One lexeme holds the ending too, since the lexer cannot give back what it has read.
+        return rules.rule(f"{rules.terminal(body)} {spelt(padding + end)}", "[lazy]")
 
     def members(
         self,
