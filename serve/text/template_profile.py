@@ -74,6 +74,8 @@ class TemplateProfile:
             prompt = render(self._for_template(messages, preambles), **options)
         except RequestError as error:  # a template may quote what it refuses
             raise RequestError(str(error).replace(MARK, ""), error.param) from None
+        except RecursionError:
+            raise RequestError("A call's arguments are too deeply nested.", "messages") from None
         # Text that the template would drop or misplace goes in before the marked call.
         parts, placed = re.split(rf"{MARK}_(\d+)_", prompt), set()
         for place in range(1, len(parts), 2):

@@ -157,3 +157,10 @@ def test_the_parsers_options_override_the_template(spelling):
     for option in parsers:
         with pytest.raises(StartupError, match=f"{option} must be one of .*gemma4"):
             Chat(spelling, None, **{option: "nope"})
+
+
+def test_arguments_too_deep_to_write_are_refused(spelling):
+    message = assistant(CALLS[1:2])
+    message["tool_calls"][0]["function"]["arguments"] = '{"a":' * 700 + "1" + "}" * 700
+    with pytest.raises(RequestError, match="too deeply nested"):
+        Chat(spelling, each(SHOW), tool_call_parser="gemma4").render([USER, message])
