@@ -16,7 +16,7 @@ class Cost(NamedTuple):
 
     label: str
     flops: int  # in matrix products, attention and scans; the rest is too little to count
-    bytes: int  # each weight, key, value and activation once
+    bytes: int  # each weight, key, value, state and activation once
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,7 +71,7 @@ struct Scan {
     const int size = key_size, columns = std::min(kColumns, value_size - column);
     const int place = head * value_size + column, value_place = 2 * key_heads * size + place;
     const size_t offset = size_t(place) * size;
-    // Spare lanes of a narrow tile hold zeros.
+    // A full tile is copied in one piece, and a narrow one by rows, with zeros in its spare lanes.
     const int piece = columns == kColumns ? size * kColumns : columns;
     if (columns < kColumns) std::fill_n(tile, size * kColumns, 0.0f);
     for (int i = 0; i * piece < size * columns; i++)
@@ -85,7 +85,9 @@ struct Scan {
         recalled[j] = fma(splat(records[first][size + i]), cell, recalled[j]);
       });
     for (int t = first; t <= last; t++) {
-      prefetch_far(qkv[std::min(t + kAhead, last)] + value_place, sizeof(float) * kColumns);
+      const int ahead = std::min(t + kAhead, last);  // rows are too far apart for the hardware
+      prefetch_far(qkv[ahead] + value_place, sizeof(float) * kColumns);
+      prefetch_far(out[ahead] + place, sizeof(float) * kColumns);
       const float *query = records[t], *key = query + size;
       const float* next_key = records[std::min(t + 1, last)] + size;
       const Vec decay = splat(key[size + head % group()]);
