@@ -136,7 +136,7 @@ def test_a_long_context_is_shared_by_all_programs_however_many_sequences_decode(
     monkeypatch.setattr(torch.Tensor, "new_empty", zeroed)
     kernels.attention(torch.ones(10, 32), cache, batch, AttentionOptions(1.0))
     split = kernels._tiling.attention_tile(True, 4, 16).split
-    weights = sorted(weight for weight in scratches[0].tolist() if weight)  # of equal keys
+    weights = sorted(weight for weight in scratches[-1].tolist() if weight)  # of equal keys
     assert weights == [2100 % split] * 2 + [split] * (2100 // split * 2)
 
 
