@@ -71,6 +71,15 @@ def save_hybrid(folder, pattern, window, **config):
     return save_model(folder, "qwen2", **layers | windows | config)
 
 
+def save_recurrent(folder, pattern, **config):
+    """With a layer for each letter of the pattern: R is recurrent, and F attends to everything."""
+    kinds = [{"R": "linear_attention", "F": "full_attention"}[letter] for letter in pattern]
+    layers = {"num_hidden_layers": len(kinds), "layer_types": kinds, "head_dim": 24}
+    heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 19}
+    return save_model(folder, "qwen3_5_text", **layers | heads | sizes | config)
+
+
 def save_tokenizer(folder):
     """Byte-level BPE with few merges, which adds BOS to text and has a template that writes it."""
     tokenizer = Tokenizer(models.BPE())

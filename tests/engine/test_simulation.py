@@ -22,7 +22,7 @@ from serve.models.spec import StateNeed
 from serve.workers.cache_groups import group_windows
 from serve.workers.protocol import AllocateCache, LoadWeights
 from serve.workers.worker import Worker
-from tests.checkpoints import save_hybrid, save_model
+from tests.checkpoints import save_hybrid, save_model, save_recurrent
 from tests.engine.fake_executor import (
     VOCABULARY,
     WITH_DRAFTS,
@@ -314,8 +314,9 @@ def test_every_request_ends_with_its_solo_output_and_every_block_and_page_comes_
     [
         (partial(save_model, family="mixtral"), 12),
         (partial(save_hybrid, pattern="WWF", window=5), 6),
+        (partial(save_recurrent, pattern="RFR"), 6),
     ],
-    ids=["experts", "cache groups"],
+    ids=["experts", "cache groups", "recurrent state"],
 )
 def test_a_real_model_gives_every_request_its_solo_bits(tmp_path, save, schedules):
     folder = save(tmp_path)

@@ -44,7 +44,7 @@ class KVManager:
         """Give it blocks for its present tokens and skip the cached ones, or do nothing."""
         pool, states, size = self.pool, self.states, self._block_size
         count, known = self._count_cached(sequence)
-        if states and states.is_coming(sequence, count * size, known * size):
+        if states and states.should_wait(sequence, count * size, known * size):
             return False
         if (entries := self._entries_to_admit(sequence, count)) is None:
             return False

@@ -40,7 +40,7 @@ class StateCache:
         self.pool = BlockPool(capacity.num_pages, self._evict)
         self._caching, self._offload, self._block_key = caching, offload, block_key
         self._first_page, self._block_size = capacity.num_blocks, capacity.block_size
-        self._policy = State(capacity.block_size)
+        self._policy, self._cheap_tokens = State(capacity.block_size), capacity.cheap_tokens
         self.holdings: dict[Sequence, _Holding] = {}
 
     def snapshots(self) -> list[tuple[bytes, int]]:
@@ -51,10 +51,10 @@ class StateCache:
         key = self._key(sequence, position)
         return self.pool.find(key) is not None or key in self._offload
 
-    def is_coming(self, sequence: Sequence, after: int, up_to: int) -> bool:
-        """Whether another is about to take a snapshot that it could use, between two positions."""
+    def should_wait(self, sequence: Sequence, start: int, known: int) -> bool:
+        """Whether another is about to take a snapshot that saves it more than a step costs."""
         return any(
-            after < position <= up_to and key == self._key(sequence, position)
+            start + self._cheap_tokens < position <= known and key == self._key(sequence, position)
             for holding in self.holdings.values()
             for position, key in holding.branches.items()
         )
