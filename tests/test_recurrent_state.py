@@ -85,9 +85,9 @@ def test_from_the_end_of_an_output_and_when_scored_as_a_prompt(hybrid, alone):
 
 @pytest.mark.parametrize("depth", [1, 3])
 def test_after_preemption_with_steps_in_flight(hybrid, alone, depth):
-    llm = LLM(hybrid, max_model_len=22 * 16, **memory_for(hybrid, blocks=22, pages=6))
+    llm = LLM(hybrid, **memory_for(hybrid, blocks=22, pages=3))
     llm._backend.engine.executor.depth = depth
-    assert answer(run(llm, OTHERS[:3])) == alone
+    assert answer(run(llm, OTHERS[:2])) == alone
     assert llm._backend.engine.stats.preemptions > 0
 
 

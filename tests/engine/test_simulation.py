@@ -218,7 +218,7 @@ class Simulation:
 class RealSimulation(Simulation):
     """With a real model on the C++ kernels, in any precision."""
 
-    token_bytes = 2000
+    token_bytes = 20_000  # with a share of the snapshots
 
     def __init__(self, seed, folder):
         rng = random.Random(f"model {seed}")
@@ -314,11 +314,12 @@ def test_every_request_ends_with_its_solo_output_and_every_block_and_page_comes_
     [
         (partial(save_model, family="mixtral"), 12),
         (partial(save_hybrid, pattern="WWF", window=5), 6),
-        (partial(save_recurrent, pattern="RFR"), 6),
+        (partial(save_recurrent, pattern="RFR"), 10),
     ],
     ids=["experts", "cache groups", "recurrent state"],
 )
 def test_a_real_model_gives_every_request_its_solo_bits(tmp_path, save, schedules):
     folder = save(tmp_path)
     seen = simulate(partial(RealSimulation, folder=folder), schedules * MORE)
-    assert all(seen[event] for event in ("preemptions", "accepted drafts", "restores", "deaths"))
+    assert {"preemptions", "accepted drafts", "restores", "deaths"} <= set(seen), seen
+    assert seen["restored snapshots"] or not seen["drafts undone in state"], seen

@@ -86,9 +86,10 @@ class Offload:
 
     def _read(self, keys: list[bytes]) -> dict[bytes, bytes]:
         found = {}
+        stores: list[dict[bytes, bytes] | Tier] = [self._unwritten, *self._tiers]
         for key in reversed(keys):  # a prefix's head becomes the most recently used
-            for get in (self._unwritten.get, *(tier.get for tier in self._tiers)):
-                if (contents := get(key)) is not None:  # empty, if no layer keeps KV
+            for store in stores:
+                if (contents := store.get(key)) is not None:  # empty, if no layer keeps KV
                     found[key] = contents
                     break
             self._last_read = time.monotonic()
