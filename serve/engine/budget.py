@@ -39,7 +39,8 @@ class Pacer:
         """The next step's budget, if there are streams to protect.
 
         Prompts get as many tokens as streams do, so a stale measurement cannot starve them.
-        Each short prompt in the queue earns an allowance too, so that a burst is not drawn out.
+        Each caller who waits with a short prompt earns an allowance, so that a burst is not drawn
+        out. One caller's many prompts or samples earn only one.
         """
         streams = sum(
             len(each.tokens) > len(each.request.prompt) and each.computed + 1 >= len(each.tokens)
@@ -50,8 +51,9 @@ class Pacer:
         if self._until_probe <= 0:
             return streams + self._probe_tokens
         most = scheduler.kv.capacity.max_num_batched_tokens
-        short = sum(len(each.tokens) <= most for each in islice(scheduler.waiting, most))
-        return streams + max(streams, self._least, self._allowance) * max(1, short)
+        waiting = islice(scheduler.waiting, most)
+        callers = {each.request.caller for each in waiting if len(each.tokens) <= most}
+        return streams + max(streams, self._least, self._allowance) * max(1, len(callers))
 
     def submitted(self, plan: Plan) -> None:
         if not plan.budget and (tokens := _prompt_tokens(plan.step)):

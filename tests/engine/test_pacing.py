@@ -129,3 +129,20 @@ def test_a_step_is_charged_its_own_submit_and_not_the_next(serve_prompts):
     serve_prompts(Machine(decode=1.6, host_fixed=12, depth=2), 100, Spy())
     assert charges[-1] == (True, 12)
     assert max(seconds for mixed, seconds in charges if not mixed) == 1.6
+
+
+@pytest.mark.parametrize(("callers", "takes_long"), [(1, False), (128, True)])
+def test_only_a_burst_of_callers_lengthens_a_step(monkeypatch, callers, takes_long):
+    machine = Machine(decode=20, device_token=2, tokens=_CPU_TOKENS)
+    monkeypatch.setattr("time.monotonic", lambda: machine.now / 1000)
+    engine = Engine(machine, False, pacer=Pacer(_CPU_TOKENS.paced))
+    engine.add(make_request(0, [1], max_tokens=10**6))
+    for _ in range(10):
+        engine.step()
+    for id_ in range(1, 129):
+        engine.add(make_request(id_, [2] * 500, max_tokens=1, caller=1 + id_ % callers))
+    times = [machine.now]
+    for _ in range(20):
+        engine.step()
+        times.append(machine.now)
+    assert (max(b - a for a, b in pairwise(times)) > 5 * machine.decode) == takes_long
