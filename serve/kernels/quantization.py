@@ -22,16 +22,19 @@ CODEBOOKS: Mapping[Values, Sequence[float]] = {
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A matrix as codes: weight = scale * step * value(code) + offset * offset_step.
+    """A matrix as codes: weight = gain * (scale * step * value(code) + offset * offset_step).
 
     A `block` of consecutive inputs shares a scale and an offset, and a `group` shares their steps.
-    A step that is absent is 1, and an offset 0. A row's last block and group may be short.
+    A gain or step that is absent is 1, and an offset 0. A row's last block and group may be short.
+
+    Integers are signed, but for those of fewer than 8 bits in a weight with offsets: these count
+    from 0, as the files have them, since moving their zero into the offset would round it.
 
     A back end may also round the activations that meet such a weight, each row on its own, to no
     fewer than 8 bits with a scale for each 32.
     """
 
-    codes: Tensor  # [outputs, inputs], int8: signed integers of `bits`, or a codebook's 0 to 15
+    codes: Tensor  # [outputs, inputs], int8: integers of `bits`, or a codebook's 0 to 15
     scales: Tensor  # [outputs, blocks], floats
     bits: int
     dtype: torch.dtype = torch.float32  # of the weight that it stands for
@@ -42,6 +45,12 @@ class Quantized:
     steps: Tensor | None = None  # [outputs, groups], int8
     offset_steps: Tensor | None = None  # [outputs, groups], int8
     order: Tensor | None = None  # [inputs], int32: the input that each column meets, if not its own
+    gains: Tensor | None = None  # [outputs], float32
+
+    @property
+    def signed(self) -> bool:
+        """Whether the codes lie on both sides of zero."""
+        return self.bits == 8 or (self.values == "integers" and self.offsets is None)
 
     def dequantize(self) -> Tensor:
         """The weight in float32, with each column at its input."""
@@ -54,6 +63,8 @@ class Quantized:
         weight *= self._for_each_code(self.scales, self.steps)
         if self.offsets is not None:
             weight += self._for_each_code(self.offsets, self.offset_steps)
+        if self.gains is not None:
+            weight *= self.gains[:, None]
         return weight if self.order is None else weight[:, self.order.argsort()]
 
     def _for_each_code(self, factors: Tensor, steps: Tensor | None) -> Tensor:
