@@ -9,7 +9,6 @@ from torch import Tensor
 from serve.kernels.attention_options import AttentionOptions
 from serve.kernels.protocol import Batch, CacheShape, Convolution, Kernels, Scan, Weight
 from serve.kernels.quantization import Quantized
-from serve.kernels.stored import whole
 
 
 class Cost(NamedTuple):
@@ -30,7 +29,6 @@ class WeightSize:
 
     @classmethod
     def of(cls, weight: Weight, kernels: Kernels) -> "WeightSize":
-        weight = whole(weight)
         if isinstance(weight, Quantized):
             outputs, inputs = weight.codes.shape
             return cls(outputs, inputs, outputs * inputs * weight.bits // 8 + weight.scales.nbytes)

@@ -16,7 +16,6 @@ from torch import Tensor
 from serve.checkpoints.source import FLOAT_TYPES
 from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.errors import StartupError, explained
-from serve.kernels.stored import StoredWeight
 
 logger = logging.getLogger(__name__)
 
@@ -54,15 +53,10 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensor(name).shape)
 
-    def raw(self, name: str) -> Tensor:
-        """A view of the file, of any type and shape. The tensor then counts as read."""
+    def read(self, name: str, *shape: int) -> Tensor:
         if name not in self._places:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        self._unread.discard(name)
-        return self._tensor(name)
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        tensor, stored = self.raw(name), self._places[name][1]
+        tensor, stored = self._tensor(name), self._places[name][1]
         if tensor.dtype not in FLOAT_TYPES.values():
             raise StartupError(
                 f"The tensor {stored} is {tensor.dtype}. Only {', '.join(FLOAT_TYPES)} "
@@ -73,16 +67,8 @@ class Checkpoint:
                 f"The tensor {stored} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
+        self._unread.discard(name)
         return tensor
-
-    def matrix(self, name: str, outputs: int, inputs: int) -> StoredWeight:
-        return StoredWeight.of(self.read(name, outputs, inputs))
-
-    def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
-        experts, outputs, inputs = shape
-        if transposed:
-            return StoredWeight.of(self.read(name, experts, inputs, outputs)[index].T)
-        return StoredWeight.of(self.read(name, *shape)[index])
 
     def unmap(self) -> None:
         # A file in PyTorch's old format cannot be mapped, and would be read whole again.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Protocol, Self
 
 import torch
@@ -25,7 +25,6 @@ from serve.kernels.protocol import (
     Weight,
 )
 from serve.kernels.quantization import quantize
-from serve.kernels.stored import Rows, StoredWeight
 from serve.models.description import ModelDescription
 from serve.models.equalization import equalized_latents, equalized_norms, projection_factors
 from serve.models.families import FAMILIES
@@ -106,11 +105,13 @@ class Loader:
         min_bits: int = 0,
     ) -> Linear:
         """Quantization leaves each weight at least `min_bits`. With 16, weights stay floats."""
-        offsets = self._bias(projection) if bias else None
+        offsets = self._stacked(projection, "bias") if bias else None
         if projection.columns.start:  # the ranks' products are summed, so only the first adds it
             offsets = None
-        weight = self._convert(self._matrices(projection), projection, min_bits)
-        return self._packer.pack_linear(weight, offsets, activation)
+        weight = self._stacked(projection, "weight", projection.columns.size)
+        return self._packer.pack_linear(
+            self._convert(weight, projection, min_bits), offsets, activation
+        )
 
     def experts(
         self, spec: MixtureSpec, gate_up: Projection, down: Projection, held: Sequence[int]
@@ -218,62 +219,46 @@ class Loader:
 
     def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
         """From tensors of its own, or from one that holds all the experts."""
-        if (name := f"{projection.prefix}.{projection.fused}") not in self.source:
+        if (name := f"{projection.prefix}.{projection.fused}") in self.source:
+            rows = sum(share.size for share in projection.rows.values())
+            count, columns, layout = spec.experts, projection.columns.size, spec.layout
+            if layout == "either" and self.source.shape(name) == (count, rows, columns):
+                layout = "plain"
+            if layout == "plain":
+                whole = self.source.read(name, count, rows, columns)[index]
+            else:
+                whole = self.source.read(name, count, columns, rows)[index].T
+            weight = _join_rows(_split_rows(whole, projection, layout), projection)
+        else:
             own = Projection(f"{projection.prefix}.{index}", projection.rows, projection.columns)
-            return self._convert(self._matrices(own), projection)
-        shape, layout = (spec.experts, projection.outputs, projection.columns.size), spec.layout
-        if layout == "either" and self.source.shape(name) == shape:
-            layout = "plain"
-        fused = self.source.expert(name, index, *shape, transposed=layout != "plain")
-        return self._convert(map(fused.rows, _places(projection, layout)), projection)
+            weight = self._stacked(own, "weight", projection.columns.size)
+        return self._convert(weight, projection)
 
     def _expert_biases(
         self, spec: MixtureSpec, projection: Projection, held: Sequence[int]
     ) -> Tensor:
-        name = f"{projection.prefix}.{projection.fused}_bias"
-        whole = self.source.read(name, spec.experts, projection.outputs)[list(held)].T
-        ours = _join_rows((whole[rows] for rows in _places(projection, spec.layout)), projection)
+        rows = sum(share.size for share in projection.rows.values())
+        whole = self.source.read(f"{projection.prefix}.{projection.fused}_bias", spec.experts, rows)
+        ours = _join_rows(_split_rows(whole[list(held)].T, projection, spec.layout), projection)
         biases = ours.T.to(self.dtype).contiguous()
         # The ranks' products are summed, so only the first adds them.
         return torch.zeros_like(biases) if projection.columns.start else biases
 
-    def _bias(self, projection: Projection) -> Tensor:
-        if (fused := f"{projection.prefix}.{projection.fused}.bias") in self.source:
-            whole = self.source.read(fused, projection.outputs)
-            return _join_rows((whole[rows] for rows in _places(projection)), projection)
-        sizes = projection.sizes("bias").items()
-        return _join_rows((self._vector(name, size) for name, size in sizes), projection)
+    def _stacked(self, projection: Projection, suffix: str, *inputs: int) -> Tensor:
+        prefix, source = projection.prefix, self.source
+        sizes = {f"{prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in projection.rows.items()}
+        if (fused := f"{prefix}.{projection.fused}.{suffix}") in source:
+            whole = source.read(fused, sum(sizes.values()), *inputs)
+            return _join_rows(whole.split(list(sizes.values())), projection)
+        return _join_rows([self._read(n, size, *inputs) for n, size in sizes.items()], projection)
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        tensor = self.source.read(name, size)
+    def _read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.source.read(name, *shape)
         return (tensor * self._factors[name]).to(tensor.dtype) if name in self._factors else tensor
 
-    def _matrices(self, projection: Projection) -> Iterable[StoredWeight]:
-        """The whole of each matrix that is stacked in a projection."""
-        inputs = projection.columns.size
-        if (fused := f"{projection.prefix}.{projection.fused}.weight") in self.source:
-            whole = self.source.matrix(fused, projection.outputs, inputs)
-            return map(whole.rows, _places(projection))
-        return [self._matrix(name, n, inputs) for name, n in projection.sizes("weight").items()]
-
-    def _matrix(self, name: str, *shape: int) -> StoredWeight:
-        matrix = self.source.matrix(name, *shape)
-        if name not in self._factors:
-            return matrix
-        factors = self._factors[name].expand(shape)
-
-        def scaled(piece: Rows, rows: slice) -> Rows:
-            return (piece * factors[rows]).to(piece.dtype) if isinstance(piece, Tensor) else piece
-
-        return matrix.map(scaled)
-
-    def _convert(
-        self, matrices: Iterable[StoredWeight], projection: Projection, min_bits: int = 0
-    ) -> Weight:
-        bits = max(self.bits, min_bits) if self.bits and min_bits < 16 else None
-        shares, columns = projection.rows.values(), projection.columns.indices
-        ours = (m.rows(s.indices).columns(columns) for m, s in zip(matrices, shares, strict=True))
-        return [replace(part, dtype=self.dtype, round_to=bits) for part in ours]
+    def _convert(self, weight: Tensor, projection: Projection, min_bits: int = 0) -> Weight:
+        weight = weight[:, projection.columns.indices].to(self.dtype).contiguous()
+        return quantize(weight, max(self.bits, min_bits)) if self.bits and min_bits < 16 else weight
 
 
 class _Discard:
@@ -310,13 +295,11 @@ def _open(model: ModelDescription, finite_as: torch.dtype | None = None) -> Tens
     return Checkpoint(weights, renames)
 
 
-def _places(projection: Projection, layout: Layout = "plain") -> Sequence[slice]:
-    """The rows of each of a projection's matrices, in a tensor that fuses them."""
+def _split_rows(fused: Tensor, projection: Projection, layout: Layout) -> Sequence[Tensor]:
     count = len(projection.rows)
     if layout == "interleaved":
-        return [slice(first, None, count) for first in range(count)]
-    ends = accumulate((share.size for share in projection.rows.values()), initial=0)
-    return [slice(*bounds) for bounds in pairwise(ends)]
+        return [fused[first::count] for first in range(count)]
+    return fused.split([share.size for share in projection.rows.values()])
 
 
 def _join_rows(tensors: Iterable[Tensor], projection: Projection) -> Tensor:

@@ -59,15 +59,6 @@ class Projection:
     columns: Share
     fused: str = ""  # their name if the checkpoint stores them as one
 
-    @property
-    def outputs(self) -> int:
-        """Of all ranks."""
-        return sum(share.size for share in self.rows.values())
-
-    def sizes(self, suffix: str) -> dict[str, int]:
-        """The rows of each whole tensor, by its full name."""
-        return {f"{self.prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in self.rows.items()}
-
 
 def split(size: int, rank: int, ranks: int) -> Share:
     return Share(size, size * rank // ranks, size * (rank + 1) // ranks)

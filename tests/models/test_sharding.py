@@ -56,7 +56,7 @@ class CountingKernels(CpuKernels):
     packed = 0
 
     def pack_linear(self, weight, bias, activation=None):
-        self.packed += sum(part.shape[0] * part.shape[1] for part in weight)
+        self.packed += weight.numel()
         return super().pack_linear(weight, bias, activation)
 
 

@@ -18,7 +18,6 @@ from torch.nn import functional
 from serve.kernels.activation import Activation
 from serve.kernels.protocol import Weight
 from serve.kernels.quantization import GROUP_SIZE, Quantized
-from serve.kernels.stored import whole
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 GROUP = tl.constexpr(GROUP_SIZE)
@@ -47,7 +46,7 @@ def pack(
 ) -> PackedWeight:
     """Each weight goes to the device before the next is read, so the host never holds them all."""
     elements, scales = [], []
-    for weight in map(whole, weights):
+    for weight in weights:
         if isinstance(weight, Quantized):
             rows, inputs = weight.codes.shape
             elements.append(_bundle_codes(weight.codes.to(device), weight.bits))
