@@ -29,6 +29,8 @@ _BACKLOG = 2048
 _ANSWERED_WHILE_DRAINING = frozenset({"/livez", "/readyz", "/metrics"})
 # How long a busy thread keeps the GIL from the event loop. Python's own 5 ms add up to a stall.
 _SWITCH_SECONDS = 0.0005
+# Full collections come a tenth as often as Python's own. Each walks every open reply's logprobs.
+_GC_THRESHOLDS = 700, 10, 100
 
 
 class HttpServer(uvicorn.Server):
@@ -85,6 +87,7 @@ class HttpServer(uvicorn.Server):
         """Blocks until it has drained. Raises if the engine failed, for a supervisor to see."""
         self._status_log = StatusLog(service, self._app.add_model(service))
         gc.freeze()  # a full collection over the imported modules would stall every stream
+        gc.set_threshold(*_GC_THRESHOLDS)
         with self.capture_signals():
             self._loop.call_soon_threadsafe(self._app.stop_waiting)
             logger.info(announcement)
