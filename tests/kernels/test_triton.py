@@ -127,16 +127,17 @@ def test_a_long_context_is_shared_by_all_programs_however_many_sequences_decode(
     positions = ints([0] * 9 + [2099])
     starts = ints([*range(9), *[9] * 260, 10])  # more sequences than are searched at once
     batch = Batch(*[positions] * 3, 0 * positions, starts, case.tables, has_prefills=False)
-    scratches, new_empty = [], torch.Tensor.new_empty
+    made, new_empty = [], torch.Tensor.new_empty
 
     def zeroed(*args, **options):
-        scratches.append(new_empty(*args, **options).zero_())
-        return scratches[-1]
+        made.append(new_empty(*args, **options).zero_())
+        return made[-1]
 
     monkeypatch.setattr(torch.Tensor, "new_empty", zeroed)
     kernels.attention(torch.ones(10, 32), cache, batch, AttentionOptions(1.0))
     split = kernels._tiling.attention_tile(True, 4, 16).split
-    weights = sorted(weight for weight in scratches[-1].tolist() if weight)  # of equal keys
+    scratch = max(made, key=torch.numel)
+    weights = sorted(scratch[scratch != 0].tolist())  # of equal keys
     assert weights == [2100 % split] * 2 + [split] * (2100 // split * 2)
 
 
@@ -151,7 +152,7 @@ def test_a_product_is_the_same_whether_one_program_or_several_sum_its_splits(hal
         results.append(kernels.linear(many, packed)[:2].cpu())
         assert not kernels._arrivals.any()
     assert all(torch.equal(result, results[0]) for result in results)
-    close_in(half, results[0], REFERENCE.linear(x.float(), REFERENCE.pack_linear(w, None, True)))
+    close_in(half, results[0], REFERENCE.linear(x.float(), REFERENCE.pack_linear(w, None, SWIGLU)))
 
 
 def test_bfloat16_is_rounded_to_the_nearest():
