@@ -25,6 +25,7 @@ from serve.sampling_params import StructuredOutputsParams
 CPU_SECONDS = 3.0
 MAX_PROCESSES = 2
 _CACHED_GRAMMARS = 64
+_NICENESS = 5  # steps and streams go first where cores are few
 
 
 # An escaped grammar is a Lark grammar whose text stands inside a JSON string.
@@ -143,8 +144,10 @@ class _TrialProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C is the parent's to handle
+            # Ctrl-C is the parent's to handle. In a new session, Linux would ignore its nice.
+            process_group=0,
         )
+        os.setpriority(os.PRIO_PROCESS, self._process.pid, os.nice(0) + _NICENESS)
         weakref.finalize(self, _end, self._process)
 
     @property

@@ -4,7 +4,6 @@ It reads the vocabulary itself, since parsing that would hold the server's inter
 """
 
 import json
-import os
 import re
 import resource
 import signal
@@ -25,7 +24,6 @@ from serve.text.grammar import read_vocabulary
 _WHITESPACE = r"[ ]|\n{1,2}[ \t]{0,40}"
 # Far less than a thread of the engine has, so what overflows there overflows here first.
 _STACK_BYTES = 1 << 20
-_NICENESS = 5  # steps and streams go first where cores are few
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _GBNF_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
 
@@ -134,7 +132,6 @@ def _compile(
 
 def _main(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.nice(_NICENESS)
     threading.stack_size(_STACK_BYTES)
     definition, size, ends = read_vocabulary(folder, vocab_size)
     tokenizer = LLTokenizer(definition, size, ends)
