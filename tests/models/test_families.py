@@ -26,7 +26,7 @@ from tests.checkpoints import (
 )
 from tests.kernels.devices import DEVICE, hasten_interpreter
 from tests.models.cases import CASES, heads, longrope
-from tests.models.test_sharding import expected_scores, on_every_rank, score
+from tests.models.test_sharding import PROMPT, expected_scores, on_every_rank, score
 
 GREEDY = SamplingParams(
     temperature=0, max_tokens=12, ignore_eos=True, logprobs=3, prompt_logprobs=3
@@ -118,10 +118,15 @@ def test_same_answer_in_a_crowd_in_chunks_from_the_prefix_cache_and_as_a_prompt(
 @every_case
 def test_two_ranks_match_transformers_with_experts_cut_or_whole(tmp_path, name):
     expected = expected_scores(CASES[name].save(tmp_path))
-    parts = [part for layer in families.read_spec(tmp_path).layers for part in layer.parts]
+    spec = families.read_spec(tmp_path)
+    parts = [part for layer in spec.layers for part in layer.parts]
+    long = spec.context.is_long(len(PROMPT), 0)
     for whole in {False, any(part.has_experts for part in parts)}:
         ranks = on_every_rank(
-            tmp_path, 2, lambda engine, _: score(engine), enable_expert_parallel=whole
+            tmp_path,
+            2,
+            lambda engine, _: score(engine, long_rope=long),
+            enable_expert_parallel=whole,
         )
         assert ranks == [expected] * 2
 

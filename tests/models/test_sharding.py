@@ -77,8 +77,8 @@ def on_every_rank(folder, size, work, **options):
         return list(pool.map(run, range(size)))
 
 
-def score(engine, prompt=PROMPT):
-    engine.add(Request(0, prompt, SCORED, 0, 0, frozenset(), True, False, b""))
+def score(engine, prompt=PROMPT, long_rope=False):
+    engine.add(Request(0, prompt, SCORED, 0, 0, frozenset(), True, long_rope, b""))
     while not (updates := engine.step()):
         pass
     return [entry.logprobs[0] for entry in updates[0].prompt_logprobs]
