@@ -1,6 +1,7 @@
 """Loads a tokenizer from whichever files a folder has."""
 
 import base64
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -11,6 +12,8 @@ from serve.models.config_reader import transformers_config
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
+
+logger = logging.getLogger(__name__)
 
 Settings = Mapping[str, Any]  # of tokenizer_config.json
 
@@ -89,6 +92,11 @@ def _sentencepiece(folder: Path, settings: Settings) -> "TokenizersBackend":
         llama = LlamaTokenizer.from_pretrained(folder, add_bos_token=add_bos)
         if llama.encode(_PROBE, add_special_tokens=False) == right:
             return llama
+        logger.warning(
+            "transformers splits text otherwise than SentencePiece does with %s. Upgrade "
+            "transformers, or add the model's tokenizer.json.",
+            folder / "tokenizer.model",
+        )
     return chosen
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import transformers
 
 from tests.checkpoints import VOCAB_SIZE, save_model
 
@@ -18,6 +19,10 @@ class Case(NamedTuple):
     def save(self, folder, dtype=torch.float32, **save):
         return save_model(folder, self.family, dtype, save, **self.config)
 
+
+# The oldest transformers that is supported ignores gpt-oss's limit, MiniMax's `rotary_dim` and the
+# groups in Granite 4's gated norm. So it is no oracle for those options.
+OLDEST_ORACLE = transformers.__version__.startswith("5.17.")
 
 GRANITE = {
     "embedding_multiplier": 3.0,
@@ -238,7 +243,8 @@ CASES = {
     "gpt_oss": Case(
         "gpt_oss",
         {"head_dim": 16, "sliding_window": 19, "intermediate_size": 72}  # square, as the real ones
-        | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+        | {"num_local_experts": 5, "num_experts_per_tok": 2}
+        | {"swiglu_limit": 7.0 if OLDEST_ORACLE else 1.5},
         novel=True,
     ),
     "glm4_moe": Case(
@@ -302,7 +308,8 @@ CASES = {
     ),
     "minimax_m2": Case(
         "minimax_m2",
-        {"num_local_experts": 7, "num_experts_per_tok": 3, "head_dim": 24, "rotary_dim": 8},
+        {"num_local_experts": 7, "num_experts_per_tok": 3, "head_dim": 24, "rotary_dim": 8}
+        | ({"partial_rotary_factor": 8 / 24} if OLDEST_ORACLE else {}),
     ),
     "qwen3_5": Case(
         "qwen3_5",
@@ -333,7 +340,8 @@ CASES = {
         "granitemoehybrid",
         GRANITE_4
         | {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True}
-        | {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False}
+        | {"mamba_n_groups": 1 if OLDEST_ORACLE else 2},
     ),
     "nemotron_h": Case(
         "nemotron_h",

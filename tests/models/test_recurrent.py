@@ -43,8 +43,10 @@ def test_any_split_matches_transformers_and_divides_the_state(tmp_path, name, ch
 
 
 def test_more_ranks_than_groups_are_refused(tmp_path):
+    family, config, *_ = CASES[GROUPS_AND_BIASES]
+    folder = save_model(tmp_path, family, **config | {"mamba_n_groups": 2})
     with pytest.raises(StartupError, match="has 2 groups of recurrent heads"):
-        LLM(CASES[GROUPS_AND_BIASES].save(tmp_path), tensor_parallel_size=3)
+        LLM(folder, tensor_parallel_size=3)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", GROUPS_AND_BIASES, "lfm2"])

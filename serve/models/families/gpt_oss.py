@@ -15,7 +15,9 @@ def read(config: ModelConfig) -> ModelSpec:
 def _read_layer(config: ModelConfig, index: int) -> LayerSpec:
     window, bias = config.sliding_window, config.attention_bias
     attention = read_attention(config, index, window=window, qkv_bias=bias, output_bias=bias)
-    alpha, limit = float(config.swiglu_alpha), float(config.swiglu_limit)
+    # Older transformers has neither in its config class.
+    alpha = float(getattr(config, "swiglu_alpha", 1.702))
+    limit = float(getattr(config, "swiglu_limit", 7.0))
     mixture = MixtureSpec(
         config.num_local_experts,
         config.intermediate_size,

@@ -16,6 +16,8 @@ from serve.models.spec import LayerSpec, ModelSpec
 
 
 def read(config: ModelConfig) -> ModelSpec:
+    if rotary_dim := getattr(config, "rotary_dim", None):  # which older transformers ignores
+        config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
     return read_model(config, _read_layer)
 
 
