@@ -9,7 +9,7 @@ from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
 from serve import SamplingParams
-from tests.server import COMMAND, wait_for
+from tests.server import COMMAND, ENDLESS, wait_for
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 # Written by version 0.1.0, and cut in its sixth row. Never edit it: such files must still resume.
@@ -68,25 +68,29 @@ def test_each_form_is_answered_as_the_python_api_would_and_bad_lines_get_rows(ti
 
 
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(roomy, tmp_path):
-    """An endless line keeps the first run from ending, however fast it is."""
+    """An endless line keeps the first run from ending, however fast it is.
+
+    Lines may reach the engine in any order, so it must leave a slot for the others.
+    """
     lines = [{"prompt": f"Hello {i}", "max_tokens": 4} for i in range(30)]
-    lines[10:14] = [{"prompt": "a", "max_tokens": 900_000, "ignore_eos": True}] * 4
+    lines[10] = ENDLESS
     source, target = write(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
     arguments = (roomy, source, target, "--max-num-seqs", "2")
     with subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL) as process:
         try:
-            wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") == 10)
+            wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") == 29)
             assert "Another run is writing" in batch(*arguments).stderr
         finally:
             process.kill()
     *kept, torn = target.read_bytes().splitlines(keepends=True)
     target.write_bytes(b"".join(kept) + torn[:100])
 
-    lines[10:14] = [{"prompt": "a"}] * 4
+    lines[10] = {"prompt": "a"}
+    lines += [{"prompt": f"Goodbye {i}"} for i in range(10)]
     write(source, lines)
-    assert "21 succeeded, 0 failed, 9 done earlier" in batch(*arguments).stderr
+    assert "12 succeeded, 0 failed, 28 done earlier" in batch(*arguments).stderr
     assert target.read_bytes().startswith(b"".join(kept))
-    assert sorted(row["lockstep"]["line"] for row in rows(target)) == list(range(1, 31))
+    assert sorted(row["lockstep"]["line"] for row in rows(target)) == list(range(1, 41))
 
     finished = target.read_bytes()
     assert "Nothing to do" in batch(*arguments).stderr
