@@ -220,8 +220,8 @@ class Loader:
     def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
         """From tensors of its own, or from one that holds all the experts."""
         if (name := f"{projection.prefix}.{projection.fused}") in self.source:
-            rows = sum(share.size for share in projection.rows.values())
-            count, columns, layout = spec.experts, projection.columns.size, spec.layout
+            count, layout = spec.experts, spec.layout
+            rows, columns = projection.outputs, projection.columns.size
             if layout == "either" and self.source.shape(name) == (count, rows, columns):
                 layout = "plain"
             if layout == "plain":
@@ -237,8 +237,8 @@ class Loader:
     def _expert_biases(
         self, spec: MixtureSpec, projection: Projection, held: Sequence[int]
     ) -> Tensor:
-        rows = sum(share.size for share in projection.rows.values())
-        whole = self.source.read(f"{projection.prefix}.{projection.fused}_bias", spec.experts, rows)
+        name = f"{projection.prefix}.{projection.fused}_bias"
+        whole = self.source.read(name, spec.experts, projection.outputs)
         ours = _join_rows(_split_rows(whole[list(held)].T, projection, spec.layout), projection)
         biases = ours.T.to(self.dtype).contiguous()
         # The ranks' products are summed, so only the first adds them.
@@ -246,10 +246,10 @@ class Loader:
 
     def _stacked(self, projection: Projection, suffix: str, *inputs: int) -> Tensor:
         prefix, source = projection.prefix, self.source
-        sizes = {f"{prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in projection.rows.items()}
         if (fused := f"{prefix}.{projection.fused}.{suffix}") in source:
-            whole = source.read(fused, sum(sizes.values()), *inputs)
-            return _join_rows(whole.split(list(sizes.values())), projection)
+            whole = source.read(fused, projection.outputs, *inputs)
+            return _join_rows(_split_rows(whole, projection, "plain"), projection)
+        sizes = {f"{prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in projection.rows.items()}
         return _join_rows([self._read(n, size, *inputs) for n, size in sizes.items()], projection)
 
     def _read(self, name: str, *shape: int) -> Tensor:

@@ -59,6 +59,11 @@ class Projection:
     columns: Share
     fused: str = ""  # their name if the checkpoint stores them as one
 
+    @property
+    def outputs(self) -> int:
+        """Of all ranks."""
+        return sum(share.size for share in self.rows.values())
+
 
 def split(size: int, rank: int, ranks: int) -> Share:
     return Share(size, size * rank // ranks, size * (rank + 1) // ranks)
