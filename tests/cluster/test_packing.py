@@ -45,6 +45,7 @@ def test_a_logit_bias_travels_once_for_all_prompts_and_samples(tiny, llm, sent):
         return sum(sent), results
 
     with LLM(tiny, distributed_executor_backend="mp") as distributed:
+        distributed.generate("a", use_tqdm=False)  # start-up's last message goes ahead of it
         plain, _ = bytes_for(replace(params, logit_bias=None))
         biased, results = bytes_for(params)
         prompts = [random_prompt(1, seed) for seed in range(2)]
