@@ -4,6 +4,7 @@ Each run goes on correctly or stops with the true cause, loses nothing that it a
 no process, descriptor or file behind.
 """
 
+import asyncio
 import gc
 import itertools
 import json
@@ -14,6 +15,7 @@ import shutil
 import signal
 import sqlite3
 import tempfile
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -261,3 +263,20 @@ def test_it_goes_on_correctly_or_stops_with_the_true_cause(
         if len(injector.operations()) < n:
             break
     assert n > 1, "no fault was met"
+
+
+@pytest.mark.usefixtures("ranks")
+def test_a_batch_ends_though_the_engine_cannot_wake_its_loop(tiny, tmp_path, monkeypatch):
+    """A sweep fails that write too, but it only matters if no other wake-up follows."""
+    source, target, whole = tmp_path / "in.jsonl", tmp_path / "out.jsonl", batch_rows(tiny)
+    source.write_text(BATCH)
+    wake = asyncio.SelectorEventLoop._write_to_self
+
+    def lossy(loop):
+        if not threading.current_thread().name.startswith("lockstep"):
+            wake(loop)
+
+    monkeypatch.setattr(asyncio.SelectorEventLoop, "_write_to_self", lossy)
+    with deadline():
+        run_batch(tiny, source, target)
+    assert choices(target.read_text().splitlines()) == choices(whole)

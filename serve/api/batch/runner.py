@@ -21,6 +21,8 @@ from serve.service import Service
 
 logger = logging.getLogger(__name__)
 
+_TICK_SECONDS = 0.1
+
 
 async def run_batch(
     service: Service,
@@ -33,8 +35,10 @@ async def run_batch(
 
     SIGTERM cancels it as Ctrl-C does, so that the caller can close the service.
     """
+    loop = asyncio.get_running_loop()
+    _tick(loop)
     if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        loop.add_signal_handler(signal.SIGTERM, task.cancel)
 
     async def work() -> None:
         for entry in entries:
@@ -46,6 +50,11 @@ async def run_batch(
                 workers.create_task(work())
     except ExceptionGroup as errors:  # a dead engine or a full disk, which all of them met
         raise errors.exceptions[0] from None
+
+
+def _tick(loop: asyncio.AbstractEventLoop) -> None:
+    """If a thread's write to wake the loop fails, asyncio says nothing and would sleep for good."""
+    loop.call_later(_TICK_SECONDS, _tick, loop)
 
 
 async def _answer(service: Service, model: ServedModel, entry: Entry) -> tuple[int, Json]:
