@@ -10,6 +10,11 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from serve.errors import StartupError
 
 MAX_BLOCK_SIZE = 256
+# After our own two come vLLM's names for formats of files, which are recognised without them.
+Quantization = Literal[
+    "int8", "int4", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq",
+    "gptq_marlin", "modelopt", "modelopt_fp4", "moe_wna16", "mxfp4",
+]  # fmt: skip
 _NEEDS = (
     ("attention_sinks", "attention_window"),
     ("enable_eplb", "enable_expert_parallel"),
@@ -46,8 +51,8 @@ class Config:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto", "precision of the weights; auto keeps the checkpoint's"
     )
-    quantization: Literal["int8", "int4"] | None = _option(
-        None, "store weights in fewer bits, converting them while loading"
+    quantization: Quantization | None = _option(
+        None, "int8 and int4 round floats while loading; a quantized file needs no option"
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32", "int16", "int8"] = _option(
         "auto", "precision of the KV cache; auto is 16 bits; float32 also turns off fixed_point"
@@ -93,6 +98,9 @@ class Config:
     )
     worker_timeout: float = _option(10.0, "seconds of silence after which a worker is replaced")
     step_timeout: float = _option(600.0, "seconds that one step may take before it counts as hung")
+    weight_cache_dir: str | None = _option(
+        None, "a folder that keeps packed weights, which later starts map instead of loading"
+    )
 
     @property
     def ranks_per_replica(self) -> int:

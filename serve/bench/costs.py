@@ -9,6 +9,7 @@ from torch import Tensor
 from serve.kernels.attention_options import AttentionOptions
 from serve.kernels.protocol import Batch, CacheShape, Convolution, Kernels, Scan, Weight
 from serve.kernels.quantization import Quantized
+from serve.kernels.stored import parts_of
 
 
 class Cost(NamedTuple):
@@ -29,11 +30,14 @@ class WeightSize:
 
     @classmethod
     def of(cls, weight: Weight, kernels: Kernels) -> "WeightSize":
-        if isinstance(weight, Quantized):
-            outputs, inputs = weight.codes.shape
-            return cls(outputs, inputs, outputs * inputs * weight.bits // 8 + weight.scales.nbytes)
-        outputs, inputs = weight.shape
-        return cls(outputs, inputs, outputs * inputs * kernels.weight_bits(weight.dtype) // 8)
+        parts, size = parts_of(weight), 0
+        for part in parts:
+            if isinstance(row := part.read(slice(1)), Quantized):
+                factors = sum(each.nbytes for each in row.by_row.values()) - row.codes.nbytes
+                size += part.shape[0] * (row.codes.numel() * row.bits + 8 * factors) // 8
+            else:
+                size += part.shape[0] * row.numel() * kernels.weight_bits(row.dtype) // 8
+        return cls(sum(part.shape[0] for part in parts), parts[0].shape[1], size)
 
 
 def cost_of(kernel: str, arguments: Mapping[str, Any], result: object) -> Cost:

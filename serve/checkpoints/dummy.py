@@ -5,9 +5,13 @@ import zlib
 import torch
 from torch import Tensor
 
+from serve.kernels.stored import StoredWeight
+
 
 class DummyWeights:
     """Random weights, the same on every run and rank, cut from one pool of noise to be quick."""
+
+    bits: float | None = None
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -28,6 +32,12 @@ class DummyWeights:
             self._noise = noise.to(self.dtype).repeat(count // period + 2)
         start = zlib.crc32(name.encode()) % period
         return self._noise[start : start + count].view(shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        return StoredWeight.of(self.read(name, outputs, inputs))
+
+    def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
+        raise KeyError(name)
 
     def unmap(self) -> None:
         pass

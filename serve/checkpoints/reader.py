@@ -13,9 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from serve.checkpoints.schemes import Scheme
 from serve.checkpoints.source import FLOAT_TYPES
 from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.errors import StartupError, explained
+from serve.kernels.stored import StoredWeight
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,8 @@ class Checkpoint:
 
     Each of `patches` replaces some tensors of the files before it.
     """
+
+    bits: float | None = None
 
     def __init__(self, weights: WeightFiles, renames: Mapping[str, str]) -> None:
         files, patches = weights.files, weights.patches
@@ -53,10 +57,15 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensor(name).shape)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def raw(self, name: str) -> Tensor:
+        """A view of the file, of any type and shape. The tensor then counts as read."""
         if name not in self._places:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        tensor, stored = self._tensor(name), self._places[name][1]
+        self._unread.discard(name)
+        return self._tensor(name)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor, stored = self.raw(name), self._places[name][1]
         if tensor.dtype not in FLOAT_TYPES.values():
             raise StartupError(
                 f"The tensor {stored} is {tensor.dtype}. Only {', '.join(FLOAT_TYPES)} "
@@ -67,8 +76,16 @@ class Checkpoint:
                 f"The tensor {stored} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
-        self._unread.discard(name)
         return tensor
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        return StoredWeight.of(self.read(name, outputs, inputs))
+
+    def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
+        experts, outputs, inputs = shape
+        if transposed:
+            return StoredWeight.of(self.read(name, experts, inputs, outputs)[index].T)
+        return StoredWeight.of(self.read(name, *shape)[index])
 
     def unmap(self) -> None:
         # A file in PyTorch's old format cannot be mapped, and would be read whole again.
@@ -118,6 +135,17 @@ class FiniteCheckpoint(Checkpoint):
         if first_time and not torch.stack(tensor.aminmax()).to(self._held_as).isfinite().all():
             raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
         return tensor
+
+
+def open_checkpoint(
+    weights: WeightFiles,
+    renames: Mapping[str, str],
+    scheme: Scheme | None,
+    finite_as: torch.dtype | None,
+) -> Checkpoint:
+    if finite_as:
+        return FiniteCheckpoint(weights, renames, finite_as)
+    return Checkpoint(weights, renames)
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:

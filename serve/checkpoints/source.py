@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from serve.kernels.stored import StoredWeight
+
 FLOAT_TYPES: Mapping[str, torch.dtype] = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -16,7 +18,8 @@ FLOAT_TYPES: Mapping[str, torch.dtype] = {
 class TensorSource(Protocol):
     """A model's tensors by name. It notes which were read, so that none is silently ignored."""
 
-    dtype: torch.dtype  # of most of its weights
+    dtype: torch.dtype  # of most of its floats, which its quantized weights stand for too
+    bits: float | None  # that a weight takes on average, if any are quantized
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -24,7 +27,16 @@ class TensorSource(Protocol):
         """Of a tensor that it contains."""
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor may be a view of the file, so copy what is to be kept."""
+        """Floats, even of a quantized tensor. They may be a view of the file, so copy them."""
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> StoredWeight:
+        """A matrix in the encoding that it has. Its shape is checked, and none of it is read."""
+
+    def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
+        """A `matrix` from a tensor that holds all of a layer's: [experts, outputs, inputs].
+
+        If it is `transposed`, transformers keeps those floats as [experts, inputs, outputs].
+        """
 
     def unmap(self) -> None:
         """Let go of the pages read so far, which would otherwise count as resident memory."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
-from serve.kernels.quantization import Quantized
+from serve.kernels.stored import Weight as Weight
 
 # A back end has types of its own for packed weights and for caches, laid out as it likes.
 LinearT = TypeVar("LinearT")
@@ -24,8 +24,6 @@ ExpertsT = TypeVar("ExpertsT")
 Linear = NewType("Linear", object)
 LayerCache = NewType("LayerCache", object)
 Experts = NewType("Experts", object)
-
-Weight: TypeAlias = Tensor | Quantized
 
 
 class StatePages(NamedTuple):

@@ -24,7 +24,8 @@ def projection_factors(
 ) -> dict[str, Tensor]:
     """What to multiply each tensor by. A rank reads whole tensors, so that all ranks agree."""
     apart = f"{prefix}.v_proj.weight" in source and f"{prefix}.qkv_proj.weight" not in source
-    if not apart or spec.kv_layer is not None or (spec.qk_norm and spec.qk_norm.values):
+    normed = spec.qk_norm and spec.qk_norm.values
+    if not apart or normed or spec.kv_layer is not None or source.bits:
         return {}
     size, group = spec.head_size, spec.heads // spec.kv_heads
 

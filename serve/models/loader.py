@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from serve.checkpoints.dummy import DummyWeights
-from serve.checkpoints.reader import Checkpoint, FiniteCheckpoint
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
 from serve.kernels.activation import Activation
@@ -25,6 +23,7 @@ from serve.kernels.protocol import (
     Weight,
 )
 from serve.kernels.quantization import quantize
+from serve.kernels.stored import Rows, StoredWeight, parts_of
 from serve.models.description import ModelDescription
 from serve.models.equalization import equalized_latents, equalized_norms, projection_factors
 from serve.models.families import FAMILIES
@@ -34,9 +33,10 @@ from serve.models.layers.recurrent import Recurrence, Shares
 from serve.models.mesh import Mesh
 from serve.models.rope import PositionScale, Rope
 from serve.models.sharding import Projection, Selection, Share, split_features
+from serve.models.sources import open_source
 from serve.models.spec import NormSpec
 
-_BITS = {"int8": 8, "int4": 4, None: None}
+_BITS = {"int8": 8, "int4": 4}
 
 
 class Packer(Protocol):
@@ -75,12 +75,12 @@ class Loader:
         source: TensorSource | None = None,
     ) -> None:
         """A `dtype` of "auto" is that of the checkpoint."""
-        self.mesh, self.source = mesh, source or _open(model)
+        self.mesh, self.source = mesh, source or open_source(model)
         self.source.leave(*FAMILIES[model.spec.family].skipped)
         self.hidden = Share.whole(model.spec.hidden_size)
         self.expert_parallel = config.enable_expert_parallel
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
-        self.bits = _BITS[config.quantization]
+        self.bits = _BITS.get(config.quantization or "")
         self._factors: Mapping[str, Tensor] = {}  # by which some tensors are multiplied
         self._model, self._packer = model, packer
         self._tables: dict[Rope | PositionScale, Tensor] = {}
@@ -88,13 +88,13 @@ class Loader:
     @classmethod
     def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh, dtype: str) -> Self:
         """A loader that keeps nothing, and refuses values that are not finite in `dtype`."""
-        source = _open(model, finite_as=FLOAT_TYPES[dtype])
+        source = open_source(model, finite_as=FLOAT_TYPES[dtype])
         model, config = replace(model, max_length=1), replace(config, quantization=None)
         return cls(model, config, mesh, _Discard(), "auto", source)
 
     def share(self, features: int) -> Share:
         """This rank's part of a dimension that may be cut anywhere."""
-        return split_features(features, self.mesh.rank, self.mesh.size)
+        return split_features(features, self.mesh.rank, self.mesh.size, bool(self.source.bits))
 
     def linear(
         self,
@@ -105,13 +105,11 @@ class Loader:
         min_bits: int = 0,
     ) -> Linear:
         """Quantization leaves each weight at least `min_bits`. With 16, weights stay floats."""
-        offsets = self._stacked(projection, "bias") if bias else None
+        offsets = self._bias(projection) if bias else None
         if projection.columns.start:  # the ranks' products are summed, so only the first adds it
             offsets = None
-        weight = self._stacked(projection, "weight", projection.columns.size)
-        return self._packer.pack_linear(
-            self._convert(weight, projection, min_bits), offsets, activation
-        )
+        weight = self._convert(self._matrices(projection), projection, min_bits)
+        return self._packer.pack_linear(weight, offsets, activation)
 
     def experts(
         self, spec: MixtureSpec, gate_up: Projection, down: Projection, held: Sequence[int]
@@ -219,56 +217,80 @@ class Loader:
 
     def _expert(self, spec: MixtureSpec, projection: Projection, index: int) -> Weight:
         """From tensors of its own, or from one that holds all the experts."""
-        if (name := f"{projection.prefix}.{projection.fused}") in self.source:
-            count, layout = spec.experts, spec.layout
-            rows, columns = projection.outputs, projection.columns.size
-            if layout == "either" and self.source.shape(name) == (count, rows, columns):
-                layout = "plain"
-            if layout == "plain":
-                whole = self.source.read(name, count, rows, columns)[index]
-            else:
-                whole = self.source.read(name, count, columns, rows)[index].T
-            weight = _join_rows(_split_rows(whole, projection, layout), projection)
-        else:
+        if (name := f"{projection.prefix}.{projection.fused}") not in self.source:
             own = Projection(f"{projection.prefix}.{index}", projection.rows, projection.columns)
-            weight = self._stacked(own, "weight", projection.columns.size)
-        return self._convert(weight, projection)
+            return self._convert(self._matrices(own), projection)
+        shape, layout = (spec.experts, projection.outputs, projection.columns.size), spec.layout
+        if layout == "either" and self.source.shape(name) == shape:
+            layout = "plain"
+        fused = replace(
+            self.source.expert(name, index, *shape, transposed=layout != "plain"), name=name
+        )
+        return self._convert(map(fused.rows, _places(projection, layout)), projection)
 
     def _expert_biases(
         self, spec: MixtureSpec, projection: Projection, held: Sequence[int]
     ) -> Tensor:
         name = f"{projection.prefix}.{projection.fused}_bias"
-        whole = self.source.read(name, spec.experts, projection.outputs)
-        ours = _join_rows(_split_rows(whole[list(held)].T, projection, spec.layout), projection)
+        whole = self.source.read(name, spec.experts, projection.outputs)[list(held)].T
+        ours = _join_rows((whole[rows] for rows in _places(projection, spec.layout)), projection)
         biases = ours.T.to(self.dtype).contiguous()
         # The ranks' products are summed, so only the first adds them.
         return torch.zeros_like(biases) if projection.columns.start else biases
 
-    def _stacked(self, projection: Projection, suffix: str, *inputs: int) -> Tensor:
-        prefix, source = projection.prefix, self.source
-        if (fused := f"{prefix}.{projection.fused}.{suffix}") in source:
-            whole = source.read(fused, projection.outputs, *inputs)
-            return _join_rows(_split_rows(whole, projection, "plain"), projection)
-        sizes = {f"{prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in projection.rows.items()}
-        return _join_rows([self._read(n, size, *inputs) for n, size in sizes.items()], projection)
+    def _bias(self, projection: Projection) -> Tensor:
+        if (fused := f"{projection.prefix}.{projection.fused}.bias") in self.source:
+            whole = self.source.read(fused, projection.outputs)
+            return _join_rows((whole[rows] for rows in _places(projection)), projection)
+        sizes = projection.sizes("bias").items()
+        return _join_rows((self._vector(name, size) for name, size in sizes), projection)
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        tensor = self.source.read(name, *shape)
+    def _vector(self, name: str, size: int) -> Tensor:
+        tensor = self.source.read(name, size)
         return (tensor * self._factors[name]).to(tensor.dtype) if name in self._factors else tensor
 
-    def _convert(self, weight: Tensor, projection: Projection, min_bits: int = 0) -> Weight:
-        weight = weight[:, projection.columns.indices].to(self.dtype).contiguous()
-        return quantize(weight, max(self.bits, min_bits)) if self.bits and min_bits < 16 else weight
+    def _matrices(self, projection: Projection) -> Iterable[StoredWeight]:
+        """The whole of each matrix that is stacked in a projection."""
+        inputs = projection.columns.size
+        if (fused := f"{projection.prefix}.{projection.fused}.weight") in self.source:
+            return map(self._matrix(fused, projection.outputs, inputs).rows, _places(projection))
+        return [self._matrix(name, n, inputs) for name, n in projection.sizes("weight").items()]
+
+    def _matrix(self, name: str, *shape: int) -> StoredWeight:
+        matrix = replace(self.source.matrix(name, *shape), name=name)
+        if name not in self._factors:
+            return matrix
+        factors = self._factors[name].expand(shape)
+
+        def scaled(piece: Rows, rows: slice) -> Rows:
+            assert isinstance(piece, Tensor)
+            return (piece * factors[rows]).to(piece.dtype)
+
+        return matrix.map(scaled)
+
+    def _convert(
+        self, matrices: Iterable[StoredWeight], projection: Projection, min_bits: int = 0
+    ) -> Weight:
+        """This rank's part of each, in the chosen precision."""
+        bits = max(self.bits, min_bits) if self.bits and min_bits < 16 else None
+        shares, columns = projection.rows.values(), projection.columns.indices
+        ours = (m.rows(s.indices).columns(columns) for m, s in zip(matrices, shares, strict=True))
+        if self.source.bits and min_bits == 16:  # such files keep routers in float32
+            return list(ours)
+        return [replace(part, dtype=self.dtype, round_to=bits) for part in ours]
 
 
 class _Discard:
-    """A packer that keeps nothing."""
+    """A packer that reads everything and keeps nothing."""
 
     device = torch.device("cpu")
 
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None
     ) -> Linear:
+        for part in parts_of(weight):
+            for rows in part.spans():
+                part.read(rows)
         return Linear(None)
 
     def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
@@ -281,25 +303,18 @@ class _Discard:
         activation: Activation,
         biases: ExpertBiases | None,
     ) -> Experts:
-        for _ in chain(gate_ups, downs):  # they are read as they are taken
-            pass
+        for weight in chain(gate_ups, downs):
+            self.pack_linear(weight, None, None)
         return Experts(None)
 
 
-def _open(model: ModelDescription, finite_as: torch.dtype | None = None) -> TensorSource:
-    weights, renames = model.weights, FAMILIES[model.spec.family].renames
-    if not weights.files and not weights.patches:
-        return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
-    if finite_as:
-        return FiniteCheckpoint(weights, renames, finite_as)
-    return Checkpoint(weights, renames)
-
-
-def _split_rows(fused: Tensor, projection: Projection, layout: Layout) -> Sequence[Tensor]:
+def _places(projection: Projection, layout: Layout = "plain") -> Sequence[slice]:
+    """The rows of each of a projection's matrices, in a tensor that fuses them."""
     count = len(projection.rows)
     if layout == "interleaved":
-        return [fused[first::count] for first in range(count)]
-    return fused.split([share.size for share in projection.rows.values()])
+        return [slice(first, None, count) for first in range(count)]
+    ends = accumulate((share.size for share in projection.rows.values()), initial=0)
+    return [slice(*bounds) for bounds in pairwise(ends)]
 
 
 def _join_rows(tensors: Iterable[Tensor], projection: Projection) -> Tensor:

@@ -6,7 +6,9 @@ from itertools import accumulate, pairwise
 
 from serve.models.spec import CacheNeed, ModelSpec
 
-_GRANULE = 32  # cuts fall between vectors, and between the groups of a quantized weight
+# What cuts fall between, each with the least share for which it is worth it.
+_GRANULES = ((32, 128),)  # vectors, and the groups of a weight that is quantized as it loads
+_QUANTIZED_GRANULES = ((256, 2048), (128, 1024), (64, 256), (32, 32))
 _HEAD_SHARE = 0.5  # the last stage has the output head too, but prompt tokens skip that
 
 
@@ -64,13 +66,19 @@ class Projection:
         """Of all ranks."""
         return sum(share.size for share in self.rows.values())
 
+    def sizes(self, suffix: str) -> dict[str, int]:
+        """The rows of each whole tensor, by its full name."""
+        return {f"{self.prefix}.{n}.{suffix}".lstrip("."): s.size for n, s in self.rows.items()}
+
 
 def split(size: int, rank: int, ranks: int) -> Share:
     return Share(size, size * rank // ranks, size * (rank + 1) // ranks)
 
 
-def split_features(size: int, rank: int, ranks: int) -> Share:
-    granule = _GRANULE if size >= 4 * _GRANULE * ranks else 1
+def split_features(size: int, rank: int, ranks: int, quantized: bool = False) -> Share:
+    """A cut within a `quantized` weight's block costs memory, so it is worth less even shares."""
+    granules = _QUANTIZED_GRANULES if quantized else _GRANULES
+    granule = next((each for each, least in granules if size >= least * ranks), 1)
     share = split(-(-size // granule), rank, ranks).times(granule)
     return Share(size, share.start, min(share.stop, size))
 

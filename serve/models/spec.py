@@ -13,6 +13,7 @@ from serve.kernels.activation import Activation
 from serve.models.rope import Context
 
 if TYPE_CHECKING:
+    from serve.checkpoints.schemes import Scheme
     from serve.models.decoder import FeedForward, Mixer
     from serve.models.loader import Loader
 
@@ -145,6 +146,7 @@ class ModelSpec:
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
     prediction_layers: int = 0  # which the checkpoint has after `layers`, and are not used
+    quantization: Scheme | None = None  # of a safetensors checkpoint
 
     @property
     def num_weights(self) -> int:

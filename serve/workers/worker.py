@@ -84,6 +84,7 @@ class Worker:
         dtype = loader.dtype
         cache_dtype = self._cache_dtype(dtype)
         bits = loader.bits + 0.5 if loader.bits else kernels.weight_bits(dtype)
+        bits = loader.source.bits or bits
         self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
         decoder = Decoder.load(model.spec, loader)
         balancer = None

@@ -56,7 +56,7 @@ class CountingKernels(CpuKernels):
     packed = 0
 
     def pack_linear(self, weight, bias, activation=None):
-        self.packed += weight.numel()
+        self.packed += sum(part.shape[0] * part.shape[1] for part in weight)
         return super().pack_linear(weight, bias, activation)
 
 

@@ -36,6 +36,7 @@ from serve.kernels.protocol import (
     Weight,
 )
 from serve.kernels.quantization import Quantized
+from serve.kernels.stored import whole
 
 if TYPE_CHECKING:
     from serve.kernels.cpu.native import ExpertMatrices, KVCache, Matrix, RankExchange, Runtime
@@ -65,6 +66,7 @@ class CpuKernels:
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
     ) -> Matrix:
+        weight = whole(weight)
         if isinstance(weight, Quantized):
             if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
                 raise TypeError("a quantized weight has int8 codes and float16 scales")

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import ExpertBiases, Norm, Router, Routing, Weight
-from serve.kernels.quantization import Quantized
 from serve.kernels.reference import attention, recurrence, sampling
+from serve.kernels.stored import parts_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class ReferenceKernels:
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
     ) -> _Linear:
-        dense = weight.dequantize() if isinstance(weight, Quantized) else weight.clone()
+        dense = torch.cat([part.floats() for part in parts_of(weight)])
         return _Linear(dense, None if bias is None else bias.double(), activation)
 
     def pack_experts(

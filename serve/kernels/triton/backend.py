@@ -26,6 +26,7 @@ from serve.kernels.protocol import (
     TopLogprobs,
     Weight,
 )
+from serve.kernels.stored import whole
 from serve.kernels.triton import adjustments, recurrence, rows, sampling
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
@@ -58,6 +59,7 @@ class TritonKernels:
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
     ) -> _Linear:
+        weight = whole(weight)
         dtype = self.activation_dtype(weight.dtype)
         plain = isinstance(weight, Tensor) and weight.dtype == dtype
         packed = pack([weight], None if bias is None else bias.to(dtype), activation, self.device)

@@ -18,6 +18,7 @@ from torch.nn import functional
 from serve.kernels.activation import Activation
 from serve.kernels.protocol import Weight
 from serve.kernels.quantization import GROUP_SIZE, Quantized
+from serve.kernels.stored import whole
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 GROUP = tl.constexpr(GROUP_SIZE)
@@ -46,7 +47,7 @@ def pack(
 ) -> PackedWeight:
     """Each weight goes to the device before the next is read, so the host never holds them all."""
     elements, scales = [], []
-    for weight in weights:
+    for weight in map(whole, weights):
         if isinstance(weight, Quantized):
             rows, inputs = weight.codes.shape
             elements.append(_bundle_codes(weight.codes.to(device), weight.bits))

@@ -1,0 +1,17 @@
+"""Chooses the reader for a model's files."""
+
+import torch
+
+from serve.checkpoints.dummy import DummyWeights
+from serve.checkpoints.reader import open_checkpoint
+from serve.checkpoints.source import FLOAT_TYPES, TensorSource
+from serve.models.description import ModelDescription
+from serve.models.families import FAMILIES
+
+
+def open_source(model: ModelDescription, finite_as: torch.dtype | None = None) -> TensorSource:
+    """With `finite_as`, it refuses a tensor unless all its values are numbers in that type."""
+    weights, renames = model.weights, FAMILIES[model.spec.family].renames
+    if not weights.files and not weights.patches:
+        return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+    return open_checkpoint(weights, renames, model.spec.quantization, finite_as)
