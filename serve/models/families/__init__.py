@@ -19,14 +19,20 @@ FAMILIES: Mapping[str, Family] = {
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
-    family = _find_family(stated)
+    spec = spec_of(stated, str(path))
     _refuse_quantized(folder, stated)
+    return spec
+
+
+def spec_of(stated: dict[str, Any], origin: str) -> ModelSpec:
+    """The spec for a config's contents. `origin` names the config in errors."""
+    family = _find_family(stated)
     try:
         return family.read(transformers_config(stated))
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise many kinds
-        raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from None
+        raise StartupError(f"{origin} is not valid: {' '.join(str(error).split())}") from None
 
 
 def _find_family(stated: Mapping[str, Any]) -> Family:
