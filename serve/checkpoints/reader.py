@@ -3,97 +3,89 @@
 import errno
 import logging
 import os
-import pickle
 import re
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from serve.checkpoints.formats import open_matrix
+from serve.checkpoints.formats.module import FLOATS, Parts, name_and_role
+from serve.checkpoints.mapping import release_pages
 from serve.checkpoints.schemes import Scheme
 from serve.checkpoints.source import FLOAT_TYPES
+from serve.checkpoints.tensor_files import FileTensor, list_pytorch, list_safetensors
 from serve.checkpoints.weight_files import WeightFile, WeightFiles
 from serve.errors import StartupError, explained
-from serve.kernels.stored import StoredWeight
+from serve.kernels.stored import Rows, StoredWeight
 
 logger = logging.getLogger(__name__)
 
 _LAYER_WEIGHT = re.compile(r"model\.layers\..*\.(weight|bias)")
 # Faults of the machine, and not of the file. PyTorch passes them on only as text.
 _SYSTEM_FAULTS = [os.strerror(n) for n in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)]
+_CODES = ("qweight", "packed", "blocks", "weight")  # the roles that have an entry for each weight
 
 
 class Checkpoint:
     """The tensors in some files, with parts of their names replaced in the order of `renames`.
 
-    Each of `patches` replaces some tensors of the files before it.
+    Each of `patches` replaces some tensors of the files before it. With a `scheme`, the tensors of
+    a quantized matrix go together under the name that it has as floats.
     """
 
-    bits: float | None = None
-
-    def __init__(self, weights: WeightFiles, renames: Mapping[str, str]) -> None:
-        files, patches = weights.files, weights.patches
-        self._patches = patches
-        self._readers: dict[WeightFile, Callable[[str], Tensor]] = {}
-        self._places: dict[str, tuple[WeightFile, str]] = {}  # by our name: the file, and its own
-        sizes: Counter[torch.dtype] = Counter()
-        for file in files + patches:
-            names, reader = _open(file)
-            for stored in names:
-                tensor = reader(stored)
-                sizes[tensor.dtype] += tensor.numel()
-                self._places[_renamed(stored, renames)] = file, stored
+    def __init__(
+        self, weights: WeightFiles, renames: Mapping[str, str], scheme: Scheme | None = None
+    ) -> None:
+        self._scheme, self._patches = scheme, len(weights.patches)
+        self._parts: dict[str, dict[str, FileTensor]] = {}
+        self._ages: dict[str, int] = {}  # the last patch that has each, counting from 1
+        for age, file in [*((0, file) for file in weights.files), *enumerate(weights.patches, 1)]:
+            for tensor in _open(file):
+                self._add(_renamed(tensor.name, renames), tensor, age)
         # A patch may fuse what the files keep apart, so only the newest must be used up.
-        newest = patches[-1:] or files
-        self._unread = {name for name, (file, _) in self._places.items() if file in newest}
-        self.dtype = max(FLOAT_TYPES.values(), key=sizes.__getitem__)
+        self._unread = {name for name, age in self._ages.items() if age == self._patches}
+        sizes: Counter[torch.dtype] = Counter()
+        for parts in self._parts.values():
+            sizes[_codes(parts).dtype] += _codes(parts).numel()
+        self.dtype = max(FLOATS, key=sizes.__getitem__)
+        quantized = scheme and any(map(_is_quantized, self._parts.values()))
+        self.bits = _average_bits(self._parts.values(), scheme) if scheme and quantized else None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._parts
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._tensor(name).shape)
-
-    def raw(self, name: str) -> Tensor:
-        """A view of the file, of any type and shape. The tensor then counts as read."""
-        if name not in self._places:
-            raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        self._unread.discard(name)
-        return self._tensor(name)
+        codes = _codes(self._parts[name])
+        if codes.dtype == torch.uint8 and codes.shape:  # two to a byte
+            return *codes.shape[:-1], 2 * codes.shape[-1]
+        return codes.shape
 
     def read(self, name: str, *shape: int) -> Tensor:
-        tensor, stored = self.raw(name), self._places[name][1]
-        if tensor.dtype not in FLOAT_TYPES.values():
-            raise StartupError(
-                f"The tensor {stored} is {tensor.dtype}. Only {', '.join(FLOAT_TYPES)} "
-                "checkpoints are supported."
-            )
-        if tensor.shape != shape:
-            raise StartupError(
-                f"The tensor {stored} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}."
-            )
-        return tensor
+        parts = self._take(name)
+        if len(shape) == 2 and self.bits and _is_quantized(parts):
+            return self._matrix(parts, *shape).floats()
+        return _floats(parts, shape).load()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> StoredWeight:
-        return StoredWeight.of(self.read(name, outputs, inputs))
+        return self._matrix(self._take(name), outputs, inputs)
 
     def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
-        experts, outputs, inputs = shape
-        if transposed:
-            return StoredWeight.of(self.read(name, experts, inputs, outputs)[index].T)
-        return StoredWeight.of(self.read(name, *shape)[index])
+        parts, (experts, outputs, inputs) = self._take(name), shape
+        if not (self.bits and _is_quantized(parts)):
+            _floats(parts, (experts, inputs, outputs) if transposed else shape)
+        ours = {role: _of_expert(part, index, experts) for role, part in parts.items()}
+        if transposed and "weight" in ours:  # codes under other names lie as they were packed
+            ours = {role: part.transposed() for role, part in ours.items()}
+        return self._matrix(ours, outputs, inputs)
 
     def unmap(self) -> None:
-        # A file in PyTorch's old format cannot be mapped, and would be read whole again.
-        self._readers = {file: r for file, r in self._readers.items() if not _mappable(file)}
+        release_pages()
 
     def patched_after(self, name: str, other: str) -> bool:
-        ages = {file: age for age, file in enumerate(self._patches, 1)}
-        return ages.get(self._places[name][0], 0) > ages.get(self._places[other][0], 0)
+        return self._ages[name] > self._ages[other]
 
     def leave(self, *prefixes: str) -> None:
         if prefixes:
@@ -101,40 +93,91 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         """What trainers leave behind is skipped, unless it shows that the config is wrong."""
-        left = sorted(name for name in self._unread if ".rotary_emb." not in name)
-        if wrong := left if self._patches else list(filter(_LAYER_WEIGHT.fullmatch, left)):
+        left = sorted(n for n in self._unread if ".rotary_emb." not in n and not self._is_filler(n))
+        if wrong := left if self._patches else list(filter(self._must_be_read, left)):
             raise StartupError(
                 f"The checkpoint has {len(wrong):,} tensor(s) that config.json gives no use for, "
-                f"such as {self._places[wrong[0]][1]}."
+                f"such as {_codes(self._parts[wrong[0]]).name}."
             )
         if left:
-            example = self._places[left[0]][1]
+            example = _codes(self._parts[left[0]]).name
             logger.warning(
                 "Skipped %d tensor(s) outside the model, such as %r.", len(left), example
             )
 
-    def _tensor(self, name: str) -> Tensor:
-        file, stored = self._places[name]
-        if file not in self._readers:
-            _, self._readers[file] = _open(file)
-        return self._readers[file](stored)
+    def _add(self, name: str, tensor: FileTensor, age: int) -> None:
+        name, role = name_and_role(name) if self._scheme else (name, "weight")
+        if role is None:
+            return
+        parts = self._parts.setdefault(name, {})
+        unquantized = age and role == "weight" and tensor.dtype in FLOATS
+        if self._scheme and unquantized and parts and _is_quantized(parts):
+            raise StartupError(
+                f"The tensor {tensor.name} is {tensor.dtype}, but the model has it quantized with "
+                f"{self._scheme.method}. Give its codes and scales, as the checkpoint has them."
+            )
+        parts[role], self._ages[name] = tensor, age
+
+    def _take(self, name: str) -> Parts:
+        if name in self._parts:
+            self._unread.discard(name)
+            return self._parts[name]
+        if codes := next((each for each in self._parts if name_and_role(each)[0] == name), None):
+            raise StartupError(
+                f"The checkpoint has {codes} in place of {name}, so it is quantized, but "
+                "config.json does not say how. Add the quantization_config that it was saved with."
+            )
+        raise StartupError(f"The checkpoint lacks the tensor {name}.")
+
+    def _matrix(self, parts: Parts, outputs: int, inputs: int) -> StoredWeight:
+        shape = outputs, inputs
+        if self._scheme and _is_quantized(parts):
+            return StoredWeight(shape, open_matrix(self._scheme, parts, *shape), self.dtype)
+        tensor = _floats(parts, shape)
+        return StoredWeight(shape, tensor.load, tensor.dtype)
+
+    def _must_be_read(self, name: str) -> bool:
+        """Quantizers add tensors of any name to layers, and those change what the codes mean."""
+        return (
+            name.startswith("model.layers.") if self.bits else bool(_LAYER_WEIGHT.fullmatch(name))
+        )
+
+    def _is_filler(self, name: str) -> bool:
+        """AutoGPTQ gives zeros to the layers that have no bias."""
+        module, _, word = name.rpartition(".")
+        if word != "bias" or "qweight" not in self._parts.get(f"{module}.weight", ()):
+            return False
+        bias = self._parts[name]["weight"]
+        return bias.dtype in FLOATS and not bias.load().any()
 
 
 class FiniteCheckpoint(Checkpoint):
-    """A checkpoint that refuses a tensor unless all its values are numbers in `held_as`."""
+    """A checkpoint that refuses what is read of it unless all values are numbers in `held_as`."""
 
     def __init__(
-        self, weights: WeightFiles, renames: Mapping[str, str], held_as: torch.dtype
+        self,
+        weights: WeightFiles,
+        renames: Mapping[str, str],
+        held_as: torch.dtype,
+        scheme: Scheme | None = None,
     ) -> None:
-        super().__init__(weights, renames)
+        super().__init__(weights, renames, scheme)
         self._held_as = held_as
 
     def read(self, name: str, *shape: int) -> Tensor:
-        first_time = name in self._unread
         tensor = super().read(name, *shape)
-        if first_time and not torch.stack(tensor.aminmax()).to(self._held_as).isfinite().all():
-            raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
+        self._check(name, tensor)
         return tensor
+
+    def _matrix(self, parts: Parts, outputs: int, inputs: int) -> StoredWeight:
+        matrix = super()._matrix(parts, outputs, inputs)
+        return matrix.map(lambda piece, _: self._check(_codes(parts).name, piece))
+
+    def _check(self, name: str, piece: Rows) -> Rows:
+        floats = piece if isinstance(piece, Tensor) else piece.dequantize()
+        if not torch.stack(floats.aminmax()).to(self._held_as).isfinite().all():
+            raise StartupError(f"The tensor {name} holds NaN or infinity, as {self._held_as}.")
+        return piece
 
 
 def open_checkpoint(
@@ -144,8 +187,8 @@ def open_checkpoint(
     finite_as: torch.dtype | None,
 ) -> Checkpoint:
     if finite_as:
-        return FiniteCheckpoint(weights, renames, finite_as)
-    return Checkpoint(weights, renames)
+        return FiniteCheckpoint(weights, renames, finite_as, scheme)
+    return Checkpoint(weights, renames, scheme)
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:
@@ -154,20 +197,60 @@ def _renamed(name: str, renames: Mapping[str, str]) -> str:
     return name
 
 
-def _mappable(file: WeightFile) -> bool:
-    return file.name.endswith(".safetensors") or zipfile.is_zipfile(file)
+def _codes(parts: Parts) -> FileTensor:
+    """The main one of a weight's tensors."""
+    return next(parts[role] for role in (*_CODES, *parts) if role in parts)
 
 
-def _open(file: WeightFile) -> tuple[list[str], Callable[[str], Tensor]]:
+def _is_quantized(parts: Parts) -> bool:
+    return parts.keys() != {"weight"} or parts["weight"].dtype not in FLOATS
+
+
+def _floats(parts: Parts, shape: tuple[int, ...]) -> FileTensor:
+    tensor = _codes(parts)
+    if tensor.dtype not in FLOATS:
+        raise StartupError(
+            f"The tensor {tensor.name} is {tensor.dtype}, but config.json implies floats: "
+            f"{', '.join(FLOAT_TYPES)}."
+        )
+    if _is_quantized(parts):
+        raise StartupError(f"The tensor {tensor.name} is quantized, which only matrices may be.")
+    if tensor.shape != shape:
+        raise StartupError(
+            f"The tensor {tensor.name} has shape {list(tensor.shape)}, "
+            f"but config.json implies {list(shape)}."
+        )
+    return tensor
+
+
+def _of_expert(part: FileTensor, index: int, experts: int) -> FileTensor:
+    """A single scale serves all the experts."""
+    if part.shape[:1] == (experts,):
+        return part.select(index)
+    if part.numel() != 1:
+        raise StartupError(
+            f"The tensor {part.name} has shape {list(part.shape)}, "
+            f"but config.json implies {experts:,} experts."
+        )
+    return part
+
+
+def _average_bits(weights: Iterable[Parts], scheme: Scheme) -> float:
+    """Where words hold codes of several widths, it errs low."""
+    narrowest = min((variant.bits for variant in scheme.variants), default=8)
+    codes_in = {torch.int32: 32 / narrowest, torch.uint8: 2}
+    count = size = 0.0
+    for parts in weights:
+        count += _codes(parts).numel() * codes_in.get(_codes(parts).dtype, 1)
+        size += sum(part.numel() * part.dtype.itemsize for part in parts.values())
+    return 8 * size / max(count, 1)
+
+
+def _open(file: WeightFile) -> list[FileTensor]:
     with explained(f"Cannot read {file}"):  # safetensors calls any file that it cannot open missing
         os.close(os.open(file, os.O_RDONLY))
     try:
-        if file.name.endswith(".safetensors"):
-            handle = safe_open(file.path, framework="pt")
-            return list(handle.keys()), handle.get_tensor
-        tensors = torch.load(file.path, map_location="cpu", weights_only=True, mmap=_mappable(file))
-    except pickle.UnpicklingError:
-        tensors = None
+        return list_safetensors(file) if file.name.endswith(".safetensors") else list_pytorch(file)
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
         reason = str(error).partition("\n")[0]
         if any(fault in reason for fault in _SYSTEM_FAULTS):
@@ -175,6 +258,3 @@ def _open(file: WeightFile) -> tuple[list[str], Callable[[str], Tensor]]:
         raise StartupError(
             f"{file} is truncated or damaged ({reason}). Delete it and download it again."
         ) from None
-    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
-        raise StartupError(f"{file} is damaged or holds more than tensors, so it was not loaded.")
-    return list(tensors), lambda name: tensors[name].detach()

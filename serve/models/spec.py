@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
+from serve.checkpoints.schemes import Scheme
 from serve.kernels.activation import Activation
 from serve.models.rope import Context
 
 if TYPE_CHECKING:
-    from serve.checkpoints.schemes import Scheme
     from serve.models.decoder import FeedForward, Mixer
     from serve.models.loader import Loader
 

@@ -50,9 +50,9 @@ def test_end_tokens_are_found_in_a_text_config(tmp_path):
 
 
 def test_quantization_stated_in_a_file_of_its_own_is_refused_before_the_weights(bare):
-    scheme = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    scheme = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A8_AWQ"}}
     (bare / "hf_quant_config.json").write_text(json.dumps(scheme))
-    assert "quantized with NVFP4" in refusal(bare)
+    assert "quantized with ModelOpt and quant_algo 'W4A8_AWQ'" in refusal(bare)
 
 
 def test_an_adapter_beside_the_weights_is_not_ignored_in_silence(edited, caplog):

@@ -27,13 +27,13 @@ def rewrite(folder, change):
 
 
 def test_encoders_are_not_read_and_one_line_says_so(tmp_path, monkeypatch, caplog):
-    folder, read, names = CASES[GEMMA4].save(tmp_path), Checkpoint.read, set()
+    folder, read, names = CASES[GEMMA4].save(tmp_path), Checkpoint._take, set()
 
-    def noting(self, name, *shape):
+    def noting(self, name):
         names.add(name)
-        return read(self, name, *shape)
+        return read(self, name)
 
-    monkeypatch.setattr(Checkpoint, "read", noting)
+    monkeypatch.setattr(Checkpoint, "_take", noting)
     with caplog.at_level(logging.INFO, "serve"):
         LLM(folder)
     stored = load_file(folder / "model.safetensors")

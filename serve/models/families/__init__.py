@@ -1,12 +1,14 @@
 """The families that Lockstep runs. Each is a file here, named for its `model_type`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any
 
 from serve.checkpoints.hub import read_json
+from serve.checkpoints.schemes import read_scheme
 from serve.errors import StartupError
 from serve.models.config_reader import Family, transformers_config
 from serve.models.spec import ModelSpec
@@ -19,9 +21,8 @@ FAMILIES: Mapping[str, Family] = {
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
-    spec = spec_of(stated, str(path))
-    _refuse_quantized(folder, stated)
-    return spec
+    scheme = read_scheme(folder, stated)  # first, since it refuses without importing transformers
+    return replace(spec_of(stated, str(path)), quantization=scheme)
 
 
 def spec_of(stated: dict[str, Any], origin: str) -> ModelSpec:
@@ -47,15 +48,3 @@ def _find_family(stated: Mapping[str, Any]) -> Family:
         f"The architecture {named or 'of this model'} (model_type {stated.get('model_type')!r}) "
         f"is not supported. docs/models.md lists the types that are: {', '.join(FAMILIES)}."
     )
-
-
-def _refuse_quantized(folder: Path, stated: Mapping[str, Any]) -> None:
-    apart = folder / "hf_quant_config.json"
-    for part in (stated, stated.get("text_config"), apart.is_file() and read_json(apart)):
-        if part and (scheme := part.get("quantization_config") or part.get("quantization")):
-            if isinstance(scheme, dict):
-                scheme = scheme.get("quant_method") or scheme.get("quant_algo")
-            raise StartupError(
-                f"This checkpoint is quantized with {scheme or 'an unnamed method'}, which is not "
-                "supported. Use the model's bfloat16, float16 or float32 checkpoint."
-            )

@@ -1,0 +1,110 @@
+"""The tensors that together stand for one quantized matrix."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from serve.checkpoints.schemes import Scheme, Variant
+from serve.checkpoints.source import FLOAT_TYPES
+from serve.checkpoints.tensor_files import FileTensor
+from serve.errors import StartupError
+from serve.kernels.quantization import Quantized
+
+Fetch = Callable[[slice], Quantized]
+Parts = Mapping[str, FileTensor]  # by role: see `name_and_role`
+
+FLOATS = tuple(FLOAT_TYPES.values())
+# Roles by the last word of a name, where that does not begin with the weight's own.
+_OWN_WORDS = {word: word for word in ("qweight", "qzeros", "scales", "g_idx")}
+_OWN_WORDS["qscale_weight"] = "scale"
+_SUFFIXED = re.compile(
+    r"(weight|\w+_proj)(?:_weight)?_"
+    r"(packed|blocks|shape|scale|scales|scale_inv|scale_2|global_scale|zero_point|g_idx)"
+)
+# For rounding activations and KV, which we do our own way if at all.
+_NOT_FOR_WEIGHTS = re.compile(
+    r"(\w+_)?(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|scale_ub|zero_point)"
+    r"|qscale_act|[kv]_bias|_amax"
+)
+
+
+def name_and_role(name: str) -> tuple[str, str | None]:
+    """The weight that a tensor is a part of, and which part: "weight" if it has the same name.
+
+    A tensor that does not bear on any weight's values has no role.
+    """
+    module, dot, word = name.rpartition(".")
+    word, role = _word_and_role(word)
+    return module + dot + word, role
+
+
+@cache
+def _word_and_role(word: str) -> tuple[str, str | None]:
+    if word in _OWN_WORDS:
+        return "weight", _OWN_WORDS[word]
+    if match := _SUFFIXED.fullmatch(word):
+        return match[1], "scale" if match[2] == "scale_inv" else match[2]  # it multiplies too
+    return word, None if _NOT_FOR_WEIGHTS.fullmatch(word) else "weight"
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """A matrix's tensors, on trial as one variant. A format takes each in the shape it expects."""
+
+    scheme: Scheme
+    variant: Variant
+    parts: Parts
+    outputs: int
+    inputs: int
+    taken: set[str] = field(default_factory=set)
+
+    @property
+    def block(self) -> int:
+        """The inputs that share a scale."""
+        return self.variant.columns or self.inputs
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.inputs // self.block)
+
+    def words(self, codes: int) -> int:
+        """Of 32 bits, that hold so many codes."""
+        return -(-codes * self.variant.bits // 32)
+
+    def take(self, role: str, dtypes: Collection[torch.dtype], *shape: int) -> FileTensor:
+        """Tools differ in dimensions of size 1, so those do not count."""
+        if role not in self.parts:
+            self.refuse(next(iter(self.parts.values())), f"has no {role} beside it")
+        tensor = self.parts[role]
+        if tensor.dtype not in dtypes:
+            self.refuse(tensor, f"is {tensor.dtype} and not {' or '.join(map(str, dtypes))}")
+        if not (viewed := tensor.viewed_as(shape)):
+            self.refuse(tensor, f"has shape {list(tensor.shape)} and not {list(shape)}")
+        self.taken.add(role)
+        return viewed
+
+    def by_row(self, role: str, dtypes: Collection[torch.dtype]) -> Callable[[slice], Tensor]:
+        """Gives [rows, blocks] from a tensor with an entry for each of the variant's tiles."""
+        height = self.variant.rows or self.outputs
+        tiles = self.take(role, dtypes, -(-self.outputs // height), self.blocks)
+        if height == 1:
+            return tiles.load
+        return lambda rows: tiles.load()[torch.arange(rows.start, rows.stop) // height]
+
+    def check_all_taken(self) -> None:
+        # Some tools write the shape, and zero points that are all 0.
+        needless = {"shape", "zero_point"} if self.variant.symmetric else {"shape"}
+        for role in sorted(self.parts.keys() - self.taken - needless):
+            self.refuse(self.parts[role], "has no use")
+
+    def refuse(self, tensor: FileTensor, problem: str) -> NoReturn:
+        raise StartupError(
+            f"The tensor {tensor.name} {problem}, though the config implies {self.scheme.method} "
+            f"with {self.variant.bits} bits and a scale for each {self.block:,} inputs. "
+            "The checkpoint is mislabelled or damaged."
+        )
