@@ -67,7 +67,7 @@ def test_products_in_16_bits_match_the_reference(half, bits, rows):
 
 def test_4_bit_weights_take_half_a_byte():
     packed = triton_kernels(False).pack_linear(quantize(weight(10, 128), 4), None)
-    assert packed.weight.elements.nbytes == 10 * 128 // 2
+    assert packed.parts[0].elements.nbytes == 10 * 128 // 2
 
 
 def test_the_norm_is_of_the_residual_as_it_is_stored(half):

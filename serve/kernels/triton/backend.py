@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from serve.kernels.protocol import (
     TopLogprobs,
     Weight,
 )
-from serve.kernels.stored import whole
+from serve.kernels.stored import parts_of
 from serve.kernels.triton import adjustments, recurrence, rows, sampling
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
@@ -34,14 +34,7 @@ from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
 from serve.kernels.triton.graphs import Graphs
 from serve.kernels.triton.products import MAX_SPLIT_TILES, multiply, multiply_heads
 from serve.kernels.triton.tiles import Tiling, next_power_of_2
-from serve.kernels.triton.weights import PackedWeight, pack
-
-
-@dataclass(frozen=True, slots=True)
-class _Linear:
-    weight: PackedWeight
-    dtype: torch.dtype  # of the activations that it meets
-    plain: bool  # whether cuBLAS may take it
+from serve.kernels.triton.weights import Stack, pack
 
 
 class TritonKernels:
@@ -58,12 +51,9 @@ class TritonKernels:
 
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
-    ) -> _Linear:
-        weight = whole(weight)
-        dtype = self.activation_dtype(weight.dtype)
-        plain = isinstance(weight, Tensor) and weight.dtype == dtype
-        packed = pack([weight], None if bias is None else bias.to(dtype), activation, self.device)
-        return _Linear(packed, dtype, plain and not self._tiling.batch_invariant)
+    ) -> Stack:
+        dtype = self.activation_dtype(parts_of(weight)[0].dtype)
+        return pack([weight], None if bias is None else bias.to(dtype), activation, self.device)
 
     def pack_experts(
         self,
@@ -95,25 +85,26 @@ class TritonKernels:
         parts = [part for pages in (cache.keys, cache.values) for part in pages]
         return [part.flatten(1).view(torch.uint8) for part in parts if part is not None]
 
-    def embed(self, token_ids: Tensor, table: _Linear, first_id: int, scale: float) -> Tensor:
-        return rows.embed(token_ids, table.weight, first_id, scale, table.dtype, self._tiling)
+    def embed(self, token_ids: Tensor, table: Stack, first_id: int, scale: float) -> Tensor:
+        dtype = self.activation_dtype(table.dtype)
+        return rows.embed(token_ids, table, first_id, scale, dtype, self._tiling)
 
-    def linear(self, x: Tensor, weight: _Linear) -> Tensor:
-        packed = weight.weight
-        if not weight.plain:
-            return multiply(x, packed, x.dtype, self._arrivals, self._tiling)
-        y = functional.linear(x, packed.elements, packed.bias)
-        return rows.activate(y, packed, self._tiling) if packed.function.value else y
+    def linear(self, x: Tensor, weight: Stack) -> Tensor:
+        part, *others = weight.parts
+        if others or part.elements.dtype != x.dtype or self._tiling.batch_invariant:
+            return multiply(x, weight, x.dtype, self._arrivals, self._tiling)
+        y = functional.linear(x, part.elements, part.bias)
+        activation = weight.activation
+        return rows.activate(y, activation, y.dtype, self._tiling) if activation else y
 
-    def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
-        return multiply(hidden, head.weight, torch.float32, self._arrivals, self._tiling)
+    def logits(self, hidden: Tensor, head: Stack) -> Tensor:
+        return multiply(hidden, head, torch.float32, self._arrivals, self._tiling)
 
-    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[_Linear]:
-        packed = pack(weights, None, None, self.device)
-        return [_Linear(packed, self.activation_dtype(weights[0].dtype), plain=False)]
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Stack]:
+        return [pack(weights, None, None, self.device)]
 
-    def linear_heads(self, x: Tensor, weights: Sequence[_Linear], kept: int) -> Tensor:
-        return multiply_heads(x, weights[0].weight, kept, self._tiling)
+    def linear_heads(self, x: Tensor, weights: Sequence[Stack], kept: int) -> Tensor:
+        return multiply_heads(x, weights[0], kept, self._tiling)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm

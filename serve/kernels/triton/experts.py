@@ -15,19 +15,15 @@ from serve.kernels.protocol import Router, Routing
 from serve.kernels.triton.products import Queues, multiply_grouped
 from serve.kernels.triton.rows import launch_pieces, piece
 from serve.kernels.triton.tiles import Tiling, cdiv, next_power_of_2
-from serve.kernels.triton.weights import PackedWeight
+from serve.kernels.triton.weights import Stack
 
 _PAIRS_AT_ONCE = tl.constexpr(1024)
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
-    gate_up: PackedWeight
-    down: PackedWeight
-
-    @property
-    def count(self) -> int:
-        return len(self.down.elements) // self.down.outputs.value
+    gate_up: Stack
+    down: Stack
 
 
 def route(logits: Tensor, router: Router, tiling: Tiling) -> Routing:
@@ -107,18 +103,19 @@ def mix(
 ) -> Tensor:
     (tokens, top_k), pairs = routing.experts.shape, routing.experts.numel()
     queues = Queues(
-        placement.new_empty(weights.count, tokens),
-        placement.new_empty(next_power_of_2(weights.count)),
+        placement.new_empty(weights.down.count, tokens),
+        placement.new_empty(next_power_of_2(weights.down.count)),
+        routing.experts,
+        placement,
     )
-    _enqueue[len(queues.lengths),](queues, routing.experts, placement, tokens, top_k)
+    _enqueue[len(queues.lengths),](queues, tokens, top_k)
 
-    rows_each = pairs // placement.shape[0]
     inputs = x
     if weigh_inputs:
         inputs = x.new_empty(pairs, x.shape[1])
         launch_pieces(_weigh_inputs, inputs, tiling, x, routing.weights, top_k)
-    inner = multiply_grouped(inputs, weights.gate_up, queues, pairs, rows_each, tiling)
-    results = multiply_grouped(inner, weights.down, queues, pairs, rows_each, tiling)
+    inner = multiply_grouped(inputs, weights.gate_up, queues, tiling)
+    results = multiply_grouped(inner, weights.down, queues, tiling)
 
     out = torch.empty_like(x)
     launch_pieces(_weighted_sum, out, tiling, results, routing, placement, top_k, not weigh_inputs)
@@ -126,14 +123,15 @@ def mix(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _enqueue(queues, chosen, placement, tokens, TOP_K: tl.constexpr):
+def _enqueue(queues, tokens, TOP_K: tl.constexpr):
     """Each program picks out its own expert's pairs, in order."""
     expert = tl.program_id(0)
     length = 0
     for start in range(0, tokens * TOP_K, _PAIRS_AT_ONCE):
         pairs = start + tl.arange(0, _PAIRS_AT_ONCE)
         live = pairs < tokens * TOP_K
-        mine = tl.load(placement + tl.load(chosen + pairs, live, 0), live, -1) == expert
+        chosen = tl.load(queues.experts + pairs, live, 0)
+        mine = tl.load(queues.placement + chosen, live, -1) == expert
         places = length + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(queues.pairs + expert * tokens + places, pairs, mine)
         length += tl.sum(mine.to(tl.int32))

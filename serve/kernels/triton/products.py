@@ -14,17 +14,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from serve.kernels.triton.rows import activated
-from serve.kernels.triton.tiles import Tile, Tiling, cdiv, next_power_of_2
-from serve.kernels.triton.weights import (
+from serve.kernels.triton.dequantization import (
     GROUP,
     INTERPRETED,
-    PackedWeight,
-    bundle_size,
     dequantize,
     load_bundle,
+    load_exactly,
     load_floats,
 )
+from serve.kernels.triton.rows import activate, activated, reorder
+from serve.kernels.triton.tiles import Job, Tile, Tiling, cdiv, next_power_of_2
+from serve.kernels.triton.weights import PackedWeight, Stack
 
 MAX_SPLIT_TILES = 1024
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so find a weight in the L2 cache
@@ -36,70 +36,89 @@ class Queues(NamedTuple):
 
     pairs: Tensor  # [experts, tokens]
     lengths: Tensor  # [experts, up to a power of two]; 0 for those that do not exist
+    experts: Tensor  # [tokens, top_k]: each pair's, among those of all ranks
+    placement: Tensor  # each of those experts' queue, or -1
 
 
 def multiply(
-    x: Tensor, weight: PackedWeight, dtype: torch.dtype, arrivals: Tensor, tiling: Tiling
+    x: Tensor, stack: Stack, dtype: torch.dtype, arrivals: Tensor, tiling: Tiling
 ) -> Tensor:
     """`arrivals` is [MAX_SPLIT_TILES] of int32, all 0 before and after."""
-    (count, inputs), outputs, gated = x.shape, weight.outputs.value, weight.gated.value
-    bundle = bundle_size(weight)
-    tile = tiling.product_tile("quantized" if bundle else "product", count, x.itemsize)
-    tile = _fit(tile, outputs, inputs, gated, bundle)
-    row_tiles, column_tiles = cdiv(count, tile.rows), cdiv(outputs, tile.columns)
-    enough, tiles = tile.resident * tiling.processors, row_tiles * column_tiles
-    splits = max(min(enough // column_tiles, inputs // (tile.split or inputs)), 1)
-    split = cdiv(inputs, splits * tile.depth) * tile.depth
-    programs = cdiv(inputs, split) if tiles < min(enough, MAX_SPLIT_TILES) else 1
-    shared = tiles * programs * (1 + gated) * tile.rows * tile.columns if programs > 1 else 1
-    out, sums = x.new_empty(count, outputs, dtype=dtype), x.new_empty(shared, dtype=torch.float32)
-    _product[column_tiles, row_tiles, programs](
-        x, weight, out, sums, arrivals, count, tile.rows, tile.columns, tile.depth, split,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    return out
+    count, out = x.shape[0], _new_products(x, stack, x.shape[0], dtype)
+    for weight in stack.parts:
+        inputs, tile = weight.inputs.value, _choose_tile("product", weight, x, count, tiling)
+        row_tiles, column_tiles = cdiv(count, tile.rows), cdiv(weight.outputs.value, tile.columns)
+        enough, tiles = tile.resident * tiling.processors, row_tiles * column_tiles
+        splits = max(min(enough // column_tiles, inputs // (tile.split or inputs)), 1)
+        split = cdiv(inputs, splits * tile.depth) * tile.depth
+        programs = cdiv(inputs, split) if tiles < min(enough, MAX_SPLIT_TILES) else 1
+        shared = tiles * programs * (1 + weight.gated.value) * tile.rows * tile.columns
+        sums = x.new_empty(shared if programs > 1 else 1, dtype=torch.float32)
+        _product[column_tiles, row_tiles, programs](
+            reorder(x, weight, tiling), weight, out, sums, arrivals, count,
+            tile.rows, tile.columns, tile.depth, split,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return _finish(out, stack, dtype, tiling)
 
 
-def multiply_grouped(
-    x: Tensor, weight: PackedWeight, queues: Queues, pairs: int, rows_each: int, tiling: Tiling
-) -> Tensor:
-    """Each pair's product with its expert, which has about `rows_each` of them.
-
-    `x` has a row for each pair, or for each token.
-    """
-    (experts, tokens), (rows, inputs), bundle = queues.pairs.shape, x.shape, bundle_size(weight)
-    tile = tiling.product_tile("quantized_experts" if bundle else "experts", rows_each, x.itemsize)
-    tile = _fit(tile, outputs := weight.outputs.value, inputs, weight.gated.value, bundle)
-    most_tiles = min(pairs, pairs // tile.rows + experts)  # each queue may end in a partial one
-    out = x.new_empty(pairs, outputs)
-    _grouped_product[cdiv(outputs, tile.columns), most_tiles](
-        x, weight, out, queues, tokens, pairs // rows, queues.lengths.shape[0],
-        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    return out
+def multiply_grouped(x: Tensor, stack: Stack, queues: Queues, tiling: Tiling) -> Tensor:
+    """Each pair's product with its expert. `x` has a row for each pair, or for each token."""
+    (experts, tokens), pairs = queues.pairs.shape, queues.experts.numel()
+    out = _new_products(x, stack, pairs, x.dtype)
+    for weight in stack.parts:
+        tile = _choose_tile("experts", weight, x, pairs // queues.placement.shape[0], tiling)
+        most_tiles = min(pairs, pairs // tile.rows + experts)  # each queue may end in a partial one
+        inputs = reorder(x, weight, tiling, chosen=queues.experts, placement=queues.placement)
+        _grouped_product[cdiv(weight.outputs.value, tile.columns), most_tiles](
+            inputs, weight, out, queues, tokens, pairs // inputs.shape[0], queues.lengths.shape[0],
+            tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return _finish(out, stack, x.dtype, tiling)
 
 
-def multiply_heads(x: Tensor, weight: PackedWeight, kept: int, tiling: Tiling) -> Tensor:
+def multiply_heads(x: Tensor, stack: Stack, kept: int, tiling: Tiling) -> Tensor:
     """Each head's product with its own weight, after its first `kept` elements, which stay."""
-    count, inputs, outputs = x.shape[0], weight.inputs.value, weight.outputs.value
-    heads, bundle = x.shape[1] // (kept + inputs), bundle_size(weight)
-    tile = tiling.product_tile("quantized_experts" if bundle else "experts", count, x.itemsize)
-    tile = _fit(tile, outputs, inputs, False, bundle)
-    out = x.new_empty(count, heads * (kept + outputs))
-    _head_product[cdiv(outputs, tile.columns), cdiv(count, tile.rows), heads](
-        x, weight, out, count, heads, kept, next_power_of_2(kept),
-        tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    count, heads = x.shape[0], stack.count
+    out = x.new_empty(count, heads * (kept + stack.parts[0].width.value))
+    for weight in stack.parts:
+        tile = _choose_tile("experts", weight, x, count, tiling)
+        _head_product[cdiv(weight.outputs.value, tile.columns), cdiv(count, tile.rows), heads](
+            reorder(x, weight, tiling, kept), weight, out, count, heads, kept,
+            next_power_of_2(kept), tile.rows, tile.columns, tile.depth,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
     return out
+
+
+def _new_products(x: Tensor, stack: Stack, rows: int, dtype: torch.dtype) -> Tensor:
+    """Products that wait for their activation are not rounded."""
+    waiting = stack.activation and len(stack.parts) > 1
+    return x.new_empty(rows, stack.parts[0].width.value, dtype=torch.float32 if waiting else dtype)
+
+
+def _finish(products: Tensor, stack: Stack, dtype: torch.dtype, tiling: Tiling) -> Tensor:
+    if stack.activation and len(stack.parts) > 1:
+        return activate(products, stack.activation, dtype, tiling)
+    return products
+
+
+def _choose_tile(job: Job, weight: PackedWeight, x: Tensor, rows: int, tiling: Tiling) -> Tile:
+    """`job` is that of floats."""
+    if layout := weight.layout.value:
+        job = "quantized" if job == "product" else "quantized_experts"
+    tile = tiling.product_tile(job, rows, max(x.itemsize, weight.elements.itemsize))
+    sizes = weight.outputs.value, weight.inputs.value
+    return _fit(tile, *sizes, weight.gated.value, layout.depth if layout else 0)
 
 
 @cache
-def _fit(tile: Tile, outputs: int, inputs: int, gated: bool, bundle: int) -> Tile:
+def _fit(tile: Tile, outputs: int, inputs: int, gated: bool, own_depth: int) -> Tile:
     """A gate doubles the accumulators, and a small weight needs no large tile."""
     columns, depth = (max(next_power_of_2(size), _LEAST_FITTED) for size in (outputs, inputs))
     most_columns = max(tile.columns // 2, 16 * tile.warps) if gated else tile.columns
     columns = min(columns, most_columns, tile.columns)
-    return tile._replace(columns=columns, depth=bundle or min(depth, tile.depth))
+    return tile._replace(columns=columns, depth=own_depth or min(depth, tile.depth))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -163,7 +182,7 @@ def _head_product(
         dims = tl.arange(0, PADDED_KEPT)[None, :]
         copied = live[:, None] & (dims < tl.where(column_tile == 0, KEPT, 0))
         kept = tl.load(x + rows[:, None] * (KEPT + weight.inputs) + dims, copied)
-        tl.store(out + rows[:, None] * (KEPT + weight.outputs) + dims, kept, copied)
+        tl.store(out + rows[:, None] * (KEPT + weight.width) + dims, kept, copied)
 
 
 @triton.jit
@@ -197,27 +216,43 @@ def _sum_inputs(x, rows, live, weight, expert, columns, begin, end, DEPTH: tl.co
     at, inside = _find_weights(weight, expert, columns)
     x += rows[None, :] * weight.inputs
     for step in range(begin // DEPTH, (end + DEPTH - 1) // DEPTH):
-        if weight.scales is None:
+        if weight.records is None:
             inputs = tl.arange(0, DEPTH) + step * DEPTH
             part = _load_inputs(x, live, inputs, weight)
+            if weight.elements.dtype.element_ty == tl.float32:  # as a router may be
+                part = part.to(tl.float32)
             weights = load_floats(weight, at, inside, inputs[None, :])
             total = dot(weights.to(part.dtype), part, total)
             if weight.gated:
                 weights = load_floats(weight, at + weight.outputs, inside, inputs[None, :])
                 up = dot(weights.to(part.dtype), part, up)
         else:
-            places = tl.arange(0, GROUP)
-            bundle = load_bundle(weight, at, inside, step, places[None, :])
-            if weight.gated:
-                ups = load_bundle(weight, at + weight.outputs, inside, step, places[None, :])
-            for group in tl.static_range(DEPTH // GROUP):
-                part = _load_inputs(x, live, places + (step * DEPTH + group * GROUP), weight)
-                total = dot(dequantize(bundle, group, part.dtype), part, total)
-                if weight.gated:
-                    up = dot(dequantize(ups, group, part.dtype), part, up)
+            total, up = _add_bundle(total, up, x, live, weight, at, inside, step, DEPTH)
             total = _awaited(total)
             if weight.gated:
                 up = _awaited(up)
+    return total, up
+
+
+@triton.jit
+def _add_bundle(total, up, x, live, weight, at, inside, step, DEPTH: tl.constexpr):
+    places = tl.arange(0, GROUP)
+    if weight.layout.value.gathered:
+        inputs = places + step * GROUP
+        part = _load_inputs(x, live, inputs, weight)
+        total = dot(load_exactly(weight, at, inside, inputs[None, :]).to(part.dtype), part, total)
+        if weight.gated:
+            weights = load_exactly(weight, at + weight.outputs, inside, inputs[None, :])
+            up = dot(weights.to(part.dtype), part, up)
+    else:
+        bundle = load_bundle(weight, at, inside, step)
+        if weight.gated:
+            ups = load_bundle(weight, at + weight.outputs, inside, step)
+        for group in tl.static_range(DEPTH // GROUP):
+            part = _load_inputs(x, live, places + (step * DEPTH + group * GROUP), weight)
+            total = dot(dequantize(weight, bundle, group, part.dtype), part, total)
+            if weight.gated:
+                up = dot(dequantize(weight, ups, group, part.dtype), part, up)
     return total, up
 
 
@@ -285,6 +320,10 @@ def _add_stored_sums(sums, live, GATED: tl.constexpr, COLUMNS: tl.constexpr, ROW
 def _store_product(out, rows, live, weight, expert, columns, sums):
     total, up = sums
     at, inside = _find_weights(weight, expert, columns)
+    if weight.gains is not None:
+        total *= tl.load(weight.gains + at, inside, 0)
+        if weight.gated:
+            up *= tl.load(weight.gains + at + weight.outputs, inside, 0)
     if weight.bias is not None:
         total += tl.load(weight.bias + at, inside, 0).to(tl.float32)
         if weight.gated:
@@ -293,4 +332,5 @@ def _store_product(out, rows, live, weight, expert, columns, sums):
         total = activated(
             total, up if weight.gated else 1.0, weight.function, weight.alpha, weight.limit
         )
-    tl.store(out + rows[None, :] * weight.outputs + columns[:, None], total, live[None, :] & inside)
+    cells = out + weight.start + rows[None, :] * weight.width + columns[:, None]
+    tl.store(cells, total, live[None, :] & inside)

@@ -1,13 +1,15 @@
-"""Kernels that treat each row alone: embedding, sums, RMSNorm, activations and gates."""
+"""Kernels that treat each row alone: embedding, reordering, sums, RMSNorm, activations and gates."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from serve.kernels.activation import Activation
 from serve.kernels.protocol import Norm
+from serve.kernels.triton.dequantization import load_exactly
 from serve.kernels.triton.tiles import Tiling, cdiv
-from serve.kernels.triton.weights import PackedWeight, load_exactly
+from serve.kernels.triton.weights import PackedWeight, Stack
 
 _PIECE = 1024  # of a row, where nothing is summed along it
 
@@ -29,15 +31,15 @@ def piece(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def embed(
-    ids: Tensor,
-    table: PackedWeight,
-    first_id: int,
-    scale: float,
-    dtype: torch.dtype,
-    tiling: Tiling,
+    ids: Tensor, table: Stack, first_id: int, scale: float, dtype: torch.dtype, tiling: Tiling
 ) -> Tensor:
-    out = ids.new_empty(len(ids), table.inputs.value, dtype=dtype)
-    launch_pieces(_embed, out, tiling, ids, table, first_id, float(scale))
+    out = ids.new_empty(len(ids), table.inputs, dtype=dtype)
+    for part in table.parts:
+        rows, block, warps = tiling.row_tile(min(part.inputs.value, _PIECE))
+        _embed[cdiv(len(ids), rows), cdiv(part.inputs.value, block)](
+            out, ids, part, first_id, float(scale), len(ids), table.inputs, rows, block,
+            num_warps=warps,
+        )  # fmt: skip
     return out
 
 
@@ -46,10 +48,60 @@ def _embed(
     out, ids, table, first_id, scale, count,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
-    entries = tl.load(ids + rows, rows < count, -1).to(tl.int64) - first_id
-    x = load_exactly(table, entries, (entries >= 0) & (entries < table.outputs), columns)
+    rows, columns, live = piece(count, table.inputs, ROWS, BLOCK)
+    entries = tl.load(ids + rows, rows < count, -1).to(tl.int64) - first_id - table.start
+    own = (entries >= 0) & (entries < table.outputs)
+    x = load_exactly(table, entries, own, columns)
+    if table.gains is not None:
+        x *= tl.load(table.gains + entries, own, 0)
+    if table.order is not None:
+        columns = tl.load(table.order + columns, columns < table.inputs, -1)
+        live &= columns >= 0
+    if table.start > 0:  # the first part has written the zeros
+        live &= own
     tl.store(out + rows * WIDTH + columns, x * scale, live)
+
+
+def reorder(
+    x: Tensor,
+    weight: PackedWeight,
+    tiling: Tiling,
+    kept: int = 0,
+    chosen: Tensor | None = None,
+    placement: Tensor | None = None,
+) -> Tensor:
+    """The inputs in the order of the weight's columns, so that a product reads them in a run.
+
+    Experts get a row for each pair that is `chosen`. Otherwise a row of `x` has the inputs of each
+    weight in turn, each after `kept` elements that stay.
+    """
+    if weight.order is None:
+        return x
+    weights, columns = weight.order.shape
+    if chosen is None:
+        x = x.view(x.shape[0] * weights, -1)
+    out = x.new_empty(x.shape[0] if chosen is None else chosen.numel(), kept + columns)
+    sizes = weights, kept, x.shape[1], out.shape[0] // x.shape[0]
+    launch_pieces(_reorder, out, tiling, x, weight.order, chosen, placement, *sizes)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _reorder(
+    out, x, order, chosen, placement, WEIGHTS: tl.constexpr, KEPT: tl.constexpr,
+    INPUTS: tl.constexpr, COPIES: tl.constexpr, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows, columns, live = piece(count, WIDTH, ROWS, BLOCK)
+    if chosen is None:
+        owners = rows % WEIGHTS
+    else:
+        owners = tl.load(placement + tl.load(chosen + rows, rows < count, 0))
+        live &= owners >= 0
+    inputs = tl.load(order + owners * (WIDTH - KEPT) + columns - KEPT, live & (columns >= KEPT), 0)
+    sources = tl.where(columns < KEPT, columns, KEPT + inputs)
+    moved = tl.load(x + rows // COPIES * INPUTS + sources, live & (inputs >= 0), 0)
+    tl.store(out + rows * WIDTH + columns, moved, live)
 
 
 def add_rms_norm(
@@ -81,11 +133,11 @@ def _add_rms_norm(
     tl.store(out + cells, x * inverse * tl.load(gains + columns, columns < WIDTH, 0), live)
 
 
-def activate(y: Tensor, weight: PackedWeight, tiling: Tiling) -> Tensor:
-    """The weight's activation, for a product that was taken without it."""
-    out = y.new_empty(y.shape[0], weight.outputs.value)
-    settings = weight.function, weight.gated, weight.alpha, weight.limit
-    launch_pieces(_activate, out, tiling, y, *(each.value for each in settings))
+def activate(y: Tensor, activation: Activation, dtype: torch.dtype, tiling: Tiling) -> Tensor:
+    """For a product that was taken without its activation."""
+    out = y.new_empty(y.shape[0], y.shape[1] // (1 + activation.gated), dtype=dtype)
+    settings = activation.function, activation.gated, activation.alpha, activation.limit
+    launch_pieces(_activate, out, tiling, y, *settings)
     return out
 
 

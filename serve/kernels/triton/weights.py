@@ -1,37 +1,32 @@
-"""Weights on the device, in floats or in 8 or 4 bits, and how a kernel reads a tile of them.
+"""Weights on the device, in floats or in the encoding that they came in."""
 
-Quantized weights lie in bundles of 2 or 4 groups. A bundle has a 16-bit word for each place in a
-group, which holds that place's code of every group, and one word that holds all their scales. So a
-shift and a mask give a whole group where a tensor core wants it, and no code moves between threads.
-"""
-
-from collections.abc import Iterable
-from dataclasses import astuple
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from serve.kernels.activation import Activation
-from serve.kernels.protocol import Weight
-from serve.kernels.quantization import GROUP_SIZE, Quantized
-from serve.kernels.stored import whole
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-GROUP = tl.constexpr(GROUP_SIZE)
+from serve.kernels.stored import StoredWeight, Weight, parts_of
+from serve.kernels.triton.bundles import Layout, bundle_codes, bundle_records, layout_of
 
 
 class PackedWeight(NamedTuple):
-    """One weight, or those of several experts end to end. Kernels take it as one argument."""
+    """Rows of one encoding, of one weight or of several end to end. It is one kernel argument."""
 
-    elements: Tensor  # [rows, inputs] of floats, or [rows, bundles * GROUP_SIZE] of int16
-    scales: Tensor | None  # [rows, bundles]: each 2 float16 as an int32, or 4 as an int64
+    elements: Tensor  # [rows, inputs] of floats, or the words of bundles
+    records: Tensor | None  # of bundles
+    gains: Tensor | None  # [rows]
+    order: Tensor | None  # [weights, inputs]: the input that each column meets, or -1 for none
     bias: Tensor | None  # [rows]
-    inputs: tl.constexpr
+    layout: tl.constexpr  # None for floats
+    inputs: tl.constexpr  # if it has an order, then after they are put in that
     outputs: tl.constexpr  # of one weight, which has twice as many rows if it is gated
+    start: tl.constexpr  # of its outputs among those of its stack
+    width: tl.constexpr  # the outputs of its stack
     # The fields of its `Activation`. The function is "" if it has none.
     function: tl.constexpr
     gated: tl.constexpr
@@ -39,112 +34,121 @@ class PackedWeight(NamedTuple):
     limit: tl.constexpr
 
 
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """A weight, or those of several experts or heads, as parts that take one product each."""
+
+    parts: Sequence[PackedWeight]
+    activation: Activation | None  # a lone part applies it; with several, a later kernel must
+    count: int  # of weights
+    inputs: int
+    dtype: torch.dtype  # that its first part has or stands for
+
+
+class _Matrix(NamedTuple):
+    """One part of one weight, on the device. Its order is still on the host."""
+
+    layout: Layout | None
+    columns: int
+    elements: Tensor
+    records: Tensor | None = None
+    gains: Tensor | None = None
+    order: Tensor | None = None
+
+    @property
+    def encoding(self) -> tuple[object, ...]:
+        return self.layout, self.elements.dtype, self.gains is None
+
+
 def pack(
     weights: Iterable[Weight],
     bias: Tensor | None,
     activation: Activation | None,
     device: torch.device,
-) -> PackedWeight:
-    """Each weight goes to the device before the next is read, so the host never holds them all."""
-    elements, scales = [], []
-    for weight in map(whole, weights):
-        if isinstance(weight, Quantized):
-            rows, inputs = weight.codes.shape
-            elements.append(_bundle_codes(weight.codes.to(device), weight.bits))
-            scales.append(_bundle_scales(weight.scales.to(device), weight.bits))
+) -> Stack:
+    """`bias` has the rows of all the weights. Parts that one product can serve become one."""
+    matrices = []
+    for stored in map(parts_of, weights):
+        matrices.append([_upload(part, device) for part in stored])
+    if len({tuple(part.encoding for part in each) for each in matrices}) > 1:
+        raise ValueError(
+            f"{stored[0].name or 'A weight'} and the same weight of another expert or head differ "
+            "in encoding, which a GPU cannot serve. Use a file that has one type for all of them."
+        )
+    cuts = [i for i in range(1, len(stored)) if not all(_alike(m[i - 1], m[i]) for m in matrices)]
+    starts = [0, *accumulate(part.shape[0] for part in stored)]
+    fused = astuple(activation) if activation and not cuts else ("", False, 0.0, 0.0)
+    rows_each = 2 if fused[1] else 1  # of an output
+    parts = []
+    for first, last in pairwise([0, *cuts, len(stored)]):
+        start, stop = starts[first], starts[last]
+        joined = _join([each[first:last] for each in matrices])
+        own = None if bias is None else bias.reshape(len(matrices), -1)[:, start:stop].flatten()
+        sizes = joined.columns, (stop - start) // rows_each, start, starts[-1] // rows_each
+        tensors = (
+            each if each is None else each.to(device, copy=True) for each in (joined.order, own)
+        )
+        constants = map(tl.constexpr, (joined.layout, *sizes, *fused))
+        parts.append(
+            PackedWeight(joined.elements, joined.records, joined.gains, *tensors, *constants)
+        )
+    return Stack(parts, activation, len(matrices), stored[0].shape[1], stored[0].dtype)
+
+
+def _upload(stored: StoredWeight, device: torch.device) -> _Matrix:
+    """A few rows at a time, so that the host never holds them all."""
+    whole: list[Tensor] = []
+    for rows in stored.spans():
+        piece = stored.read(rows)
+        if isinstance(piece, Tensor):
+            tensors = [piece]
         else:
-            rows, inputs = weight.shape
-            elements.append(weight.to(device, copy=True))
-    function, gated, alpha, limit = astuple(activation) if activation else ("", False, 0.0, 0.0)
-    return PackedWeight(
-        _joined(elements),
-        _joined(scales) if scales else None,
-        None if bias is None else bias.to(device, copy=True),
-        *map(tl.constexpr, (inputs, rows // 2 if gated else rows, function, gated, alpha, limit)),
-    )
+            layout = layout_of(piece)
+            tensors = [bundle_codes(piece, layout, device), bundle_records(piece, layout, device)]
+            tensors += [] if piece.gains is None else [piece.gains]
+        whole = whole or [
+            t.new_empty(stored.shape[0], *t.shape[1:], device=device) for t in tensors
+        ]
+        for target, tensor in zip(whole, tensors, strict=True):
+            target[rows] = tensor
+    if isinstance(piece, Tensor):
+        return _Matrix(None, stored.shape[1], *whole)
+    order = None if piece.order is None else _without_repeats(piece.order)
+    return _Matrix(layout, piece.codes.shape[1], *whole)._replace(order=order)
 
 
-def bundle_size(weight: PackedWeight) -> int:
-    """The inputs in a bundle, or 0 if the weight is not quantized."""
-    return 0 if weight.scales is None else weight.scales.itemsize // 2 * GROUP_SIZE
+def _without_repeats(order: Tensor) -> Tensor:
+    """A column that meets an input a second time weighs 0, so it need meet none."""
+    inputs, columns = order.sort(stable=True)
+    return order.index_fill(0, columns[1:][inputs[1:] == inputs[:-1]], -1)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
+def _alike(one: _Matrix, other: _Matrix) -> bool:
+    if one.order is None or other.order is None:
+        return one.encoding == other.encoding and one.order is other.order
+    return one.encoding == other.encoding and torch.equal(one.order, other.order)
 
 
-def _bundle_codes(codes: Tensor, bits: int) -> Tensor:
-    """Codes are stored with an offset, which makes them unsigned."""
-    groups = 16 // bits
-    codes = functional.pad(codes, (0, -codes.shape[1] % (groups * GROUP_SIZE)))
-    unsigned = (codes.view(torch.uint8) + 2 ** (bits - 1)).unflatten(1, (-1, groups, GROUP_SIZE))
-    if bits == 4:
-        unsigned = unsigned[:, :, 0::2] | unsigned[:, :, 1::2] << 4
-    return unsigned.transpose(2, 3).flatten(1).contiguous().view(torch.int16)
+def _join(weights: Sequence[Sequence[_Matrix]]) -> _Matrix:
+    """End to end, with an order for each weight. All are filled up to the most columns."""
+    every, firsts = [part for each in weights for part in each], [each[0] for each in weights]
+    elements = _end_to_end([part.elements for part in every])
+    records = [part.records for part in every if part.records is not None]
+    gains = [part.gains[:, None] for part in every if part.gains is not None]
+    others = [_end_to_end(each) if each else None for each in (records, gains)]
+    orders = None
+    if any(part.order is not None for part in firsts):
+        given = [torch.arange(p.columns).int() if p.order is None else p.order for p in firsts]
+        orders = _end_to_end([order[None] for order in given], filling=-1)
+    columns = max(part.columns for part in firsts)
+    return _Matrix(firsts[0].layout, columns, elements, others[0], others[1], orders)
 
 
-def _bundle_scales(scales: Tensor, bits: int) -> Tensor:
-    padded = functional.pad(scales, (0, -scales.shape[1] % (16 // bits)))
-    return padded.contiguous().view(torch.int32 if bits == 8 else torch.int64)
-
-
-@triton.jit
-def load_floats(weight, rows, live, inputs):
-    """Rows are 64-bit and [rows, 1], and inputs are [1, inputs]. Beyond the edges it gives 0."""
-    cells = weight.elements + rows * weight.inputs + inputs
-    return tl.load(cells, live & (inputs < weight.inputs), 0)
-
-
-@triton.jit
-def load_bundle(weight, rows, live, bundle, places):
-    """The words at some places of a bundle, and its scales. Rows that are not live weigh 0."""
-    SIZE: tl.constexpr = weight.scales.dtype.element_ty.primitive_bitwidth // 16 * GROUP
-    index = rows * ((weight.inputs + SIZE - 1) // SIZE) + bundle
-    words = tl.load(weight.elements + index * GROUP + places, live, 0)
-    return words.to(tl.uint16, bitcast=True), tl.load(weight.scales + index, live, 0)
-
-
-@triton.jit
-def dequantize(bundle, group, DTYPE: tl.constexpr):
-    """One group of a bundle. Each code is set into the low digits of a power of two, which is
-    then subtracted, since converting an integer to a float is several times slower."""
-    words, scales = bundle
-    BITS: tl.constexpr = 256 // scales.dtype.primitive_bitwidth
-    scale = (scales >> 16 * group).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    if BITS == 8 or DTYPE.primitive_bitwidth == 32:
-        digits = words.to(tl.int32) >> BITS * group & (1 << BITS) - 1 | 0x4B000000
-        codes = digits.to(tl.float32, bitcast=True) - (2.0**23 + (1 << BITS - 1))
-        weights = (codes * scale).to(DTYPE)
-    else:  # two at a time, in 16 bits
-        MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
-        digits = _set_nibbles(words, 4 * group, DTYPE.exponent_bias + MANTISSA << MANTISSA)
-        codes = digits.to(DTYPE, bitcast=True) - ((1 << MANTISSA) + 8.0)
-        weights = codes * scale.to(DTYPE)
-    return weights
-
-
-@triton.jit
-def _set_nibbles(words, SHIFT: tl.constexpr, POWER: tl.constexpr):
-    if INTERPRETED:
-        digits = words >> SHIFT & 15 | POWER
-    else:  # the same for both halves of a register, which the compiler would take apart
-        digits = tl.inline_asm_elementwise(
-            "{ .reg .b32 t; shr.u32 t, $1, $2; lop3.b32 $0, t, 0x000F000F, $4, 0xEA; }",
-            "=r,r,r,r,r",
-            [words, tl.full(words.shape, SHIFT, tl.int32), tl.full(words.shape, POWER, tl.uint16)],
-            tl.uint16, is_pure=True, pack=2,
-        )  # fmt: skip
-    return digits
-
-
-@triton.jit
-def load_exactly(weight, rows, live, inputs):
-    """`load_floats` for any weight and any inputs, in float32."""
-    if weight.scales is None:
-        weights = load_floats(weight, rows, live, inputs).to(tl.float32)
-    else:
-        GROUPS: tl.constexpr = weight.scales.dtype.element_ty.primitive_bitwidth // 16
-        live &= inputs < weight.inputs
-        bundle = load_bundle(weight, rows, live, inputs // (GROUPS * GROUP), inputs % GROUP)
-        weights = dequantize(bundle, inputs // GROUP % GROUPS, tl.float32)
-    return weights
+def _end_to_end(tables: Sequence[Tensor], filling: int = 0) -> Tensor:
+    if len(tables) == 1:
+        return tables[0]
+    lengths = [len(table) for table in tables]
+    joined = tables[0].new_full((sum(lengths), max(table.shape[1] for table in tables)), filling)
+    for rows, table in zip(joined.split(lengths), tables, strict=True):
+        rows[:, : table.shape[1]] = table
+    return joined
