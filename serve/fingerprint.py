@@ -9,6 +9,7 @@ from datetime import date
 from hashlib import sha256
 from pathlib import Path
 
+from serve.checkpoints.gguf.header import Part, read_metadata
 from serve.config import Config
 from serve.core.code_digest import code_digest, library_versions
 from serve.engine.requests import Capacity
@@ -79,8 +80,11 @@ class Fingerprint:
 
 def _texts(folder: Path, chat_template: str | None) -> list[bytes]:
     """The contents of the files that turn requests into tokens, and of the user's template."""
-    paths = sorted({path for pattern in _TEXT_FILES for path in folder.glob(pattern)})
-    texts = [path.read_bytes() for path in paths if path.is_file()]
+    if folder.is_file():
+        texts = [Part.on_disk(folder).read(0, read_metadata(folder).end)]
+    else:
+        paths = sorted({path for pattern in _TEXT_FILES for path in folder.glob(pattern)})
+        texts = [path.read_bytes() for path in paths if path.is_file()]
     if chat_template and os.path.isfile(chat_template):
         return [*texts, Path(chat_template).read_bytes()]
     return [*texts, (chat_template or "").encode()]

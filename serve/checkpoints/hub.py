@@ -1,16 +1,22 @@
 """Turning a model's name into a folder on disk."""
 
+import glob
 import json
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from serve.config import Config
-from serve.errors import StartupError
+from serve.errors import StartupError, explained
 
 # In order of preference. Each may instead be sharded, with an index named after it.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TIMEOUT = 30  # seconds
+_GGUF_HINT = "For a repository of GGUF files, name the variant, as in owner/repo:Q4_K_M."
 _DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
@@ -35,7 +41,8 @@ def fetch_description(config: Config) -> Path:
         folder = _download(config, config.revision, _DESCRIPTION_FILES, quiet=True)
     if not (folder / "config.json").is_file():
         raise StartupError(
-            f"{config.model} has no config.json. Give a model folder in the transformers format."
+            f"{config.model} has no config.json. Give a model folder in the transformers format. "
+            + _GGUF_HINT
         )
     return folder
 
@@ -54,7 +61,14 @@ def fetch_weights(config: Config, folder: Path) -> list[Path]:
             return files
         if sharded:
             raise StartupError(f"{config.model} lacks {missing[0]}, which {index.name} lists.")
-    raise StartupError(f"{config.model} has no weights: neither {' nor '.join(WEIGHT_FILES)}.")
+    raise StartupError(
+        f"{config.model} has no weights: neither {' nor '.join(WEIGHT_FILES)}. {_GGUF_HINT}"
+    )
+
+
+def has_weights(folder: Path) -> bool:
+    """In the transformers format."""
+    return any(any(folder.glob(f"{name}*")) for name in WEIGHT_FILES)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,32 +89,117 @@ def _untag(fields: dict[str, object]) -> object:
 def _download(
     config: Config, revision: str | None, patterns: Sequence[str], quiet: bool = False
 ) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    with _hub_errors(config):
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
 
-    class NoBar(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
+        class NoBar(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **{**kwargs, "disable": True})
 
-    try:
         folder = snapshot_download(
             config.model,
             revision=revision,
             allow_patterns=list(patterns),
             tqdm_class=NoBar if quiet else None,
         )
-        return Path(folder)
+    return Path(folder)
+
+
+@contextmanager
+def _hub_errors(config: Config) -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # which is read on import
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.HFValidationError:
         problem = "is neither a folder nor a valid hub id"
     except errors.GatedRepoError:
         problem = "is gated. Accept its licence on the hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r}"
+        problem = f"has no revision {config.revision!r}"
     except errors.RepositoryNotFoundError:
         problem = "is neither a folder nor a model on the hub. If it is private, set HF_TOKEN"
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
+    except _network_errors() as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         reason = reason.removeprefix("Got: ").removesuffix(": None")
         problem = f"is not a folder, is not in the cache, and could not be downloaded: {reason}"
     raise StartupError(f"The model {config.model!r} {problem}.")
+
+
+def _network_errors() -> tuple[type[Exception], ...]:
+    """Which HTTP library the hub's client uses depends on its version."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return HfHubHTTPError.__bases__
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The files of one commit of a repository, of which pieces can be read before the whole."""
+
+    config: Config
+    commit: str
+    sizes: Mapping[str, int]
+
+    def cached(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self.config.model, name, revision=self.commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url, utils
+
+        url = hf_hub_url(self.config.model, name, revision=self.commit)
+        headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers["Range"] = f"bytes={offset}-{offset + count - 1}"
+        stream = get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT)
+        with _hub_errors(self.config), stream as response:
+            utils.hf_raise_for_status(response)
+            data, skipped = bytearray(), 0 if response.status_code == 206 else offset
+            for chunk in response.iter_bytes():  # a mirror may ignore the range, and send it all
+                data += chunk[skipped:]
+                skipped = max(0, skipped - len(chunk))
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
+
+    def download(self, names: Sequence[str]) -> list[Path]:
+        # By the revision's own name, which is thereby noted for use offline.
+        folder = _download(self.config, self.config.revision, list(map(glob.escape, names)))
+        if folder.name != self.commit:
+            raise StartupError(f"{self.config.model} has just changed on the hub. Start again.")
+        return [folder / name for name in names]
+
+    def keep_start(self, name: str, start: bytes) -> Path:
+        """Stores a file's first bytes, apart from the cache of whole files."""
+        from huggingface_hub import cached_assets_path
+
+        with explained(f"Cannot store the header of {name}"):
+            folder = cached_assets_path("lockstep", self.config.model, self.commit)
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                file.write(start)
+            return Path(file.name).replace(folder / name.replace("/", "--"))
+
+
+def list_files(config: Config) -> Listing | Path:
+    """If the hub does not answer, the folder of what has been downloaded before."""
+    with _hub_errors(config):
+        from huggingface_hub import model_info, snapshot_download
+
+        repo, revision = config.model, config.revision
+        try:
+            info = model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+        except _network_errors():
+            with suppress(OSError):
+                return Path(
+                    snapshot_download(
+                        repo, revision=revision, allow_patterns=[], local_files_only=True
+                    )
+                )
+            raise
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return Listing(config, str(info.sha), sizes)

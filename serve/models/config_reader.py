@@ -149,7 +149,10 @@ def _read_layer_rope(config: ModelConfig, kind: str, head_size: int, partial: bo
         share = 1
     if share != 1 and not partial:
         raise StartupError(f"partial_rotary_factor is not supported in {config.model_type}.")
-    return read_rope(parameters, int(head_size * share), config.max_position_embeddings)
+    rope = read_rope(parameters, int(head_size * share), config.max_position_embeddings)
+    # A GGUF file has these in place of Llama 3's kind of scaling.
+    factors = getattr(config, "rope_frequency_factors", None)
+    return rope.slowed(factors) if factors else rope
 
 
 def _read_chunk(config: ModelConfig) -> int:

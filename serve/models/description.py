@@ -4,11 +4,18 @@ import logging
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
+from serve.checkpoints.gguf.architectures import read_config
+from serve.checkpoints.gguf.fields import Fields
+from serve.checkpoints.gguf.files import GgufModel, find_gguf
+from serve.checkpoints.gguf.header import Header
+from serve.checkpoints.gguf.names import find_views
+from serve.checkpoints.gguf.vocabulary import Vocabulary
+from serve.checkpoints.gguf.widening import check_types
 from serve.checkpoints.hub import fetch_description, fetch_weights
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.errors import StartupError
-from serve.models.families import FAMILIES, read_spec
+from serve.models.families import FAMILIES, read_spec, spec_of
 from serve.models.sharding import possible_cuts
 from serve.models.spec import ModelSpec
 
@@ -19,7 +26,7 @@ logger = logging.getLogger(__name__)
 class ModelDescription:
     """The model being served: its folder, its shape, and the version of its weights."""
 
-    folder: str
+    folder: str  # or its first GGUF file, which holds all that a folder would
     spec: ModelSpec
     weights: WeightFiles
     max_length: int
@@ -28,7 +35,7 @@ class ModelDescription:
 
 def describe_model(config: Config) -> ModelDescription:
     """Check that the model can run, and only then download its weights."""
-    folder, spec = _read(config)
+    place, spec = _read(config)
     _check_layout(spec, config)
     max_length = config.max_model_len or spec.context.length
     if max_length > spec.context.length:
@@ -38,19 +45,20 @@ def describe_model(config: Config) -> ModelDescription:
         )
     if FAMILIES[spec.family].multimodal:
         logger.info("%s is multimodal. Only its text model is loaded and served.", config.model)
-    files = [] if config.load_format == "dummy" else fetch_weights(config, folder)
+    files = [] if config.load_format == "dummy" else _fetch(config, place)
     weights = WeightFiles.open(files, hold=_on_one_machine(config))
+    folder = place if isinstance(place, Path) else files[0] if files else place.fetch_metadata()
     return ModelDescription(str(folder), spec, weights, max_length)
 
 
 def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFiles:
     """The weights at `source`, which must be of the model that is being served."""
     config = replace(config, model=source, revision=None)
-    folder, theirs = _read(config)
+    place, theirs = _read(config)
     if (theirs := replace(theirs, dtype=spec.dtype)) != spec:
         name = _first_difference(spec, theirs)
         raise StartupError(f"{source} is not the model being served: its {name} differs.")
-    files = fetch_weights(config, folder)
+    files = _fetch(config, place)
     return WeightFiles.open(files, hold=_on_one_machine(config), copy_remote=True)
 
 
@@ -58,14 +66,51 @@ def _on_one_machine(config: Config) -> bool:
     return config.distributed_executor_backend != "ray"
 
 
-def _read(config: Config) -> tuple[Path, ModelSpec]:
-    folder = fetch_description(config).absolute()
+def _read(config: Config) -> tuple[Path | GgufModel, ModelSpec]:
+    place = find_gguf(config) or fetch_description(config).absolute()
+    if isinstance(place, Path):
+        spec = _read_folder(config, place)
+    else:
+        spec = _read_gguf(config, place.header)
+    if config.attention_window:
+        spec = spec.windowed(config.attention_window, config.attention_sinks or 0)
+    return place, spec
+
+
+def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:
+    return fetch_weights(config, place) if isinstance(place, Path) else place.fetch()
+
+
+def _read_folder(config: Config, folder: Path) -> ModelSpec:
+    if config.quantization == "gguf":
+        raise StartupError(
+            f"quantization is gguf, but {config.model} is in the transformers format. Leave the "
+            "option out, or give a GGUF file."
+        )
     spec = read_spec(folder)
     if (folder / "adapter_config.json").is_file():
         logger.warning("The adapter in %s is not applied. Merge it into the weights.", config.model)
-    if config.attention_window:
-        spec = spec.windowed(config.attention_window, config.attention_sinks or 0)
-    return folder, spec
+    return spec
+
+
+def _read_gguf(config: Config, header: Header) -> ModelSpec:
+    """Refuses all that the header shows to be wrong, since a download may come next."""
+    if config.quantization not in (None, "gguf", "int8", "int4"):
+        raise StartupError(
+            f"quantization is {config.quantization}, but {config.model} is GGUF. Leave it out."
+        )
+    fields = Fields(header)
+    stated = read_config(fields)
+    find_views(fields)
+    Vocabulary(header.metadata)
+    spec = spec_of(stated, f"The metadata of {fields.file}")
+    if spec.num_weights > (held := sum(tensor.weights for tensor in header.tensors.values())):
+        raise StartupError(
+            f"The metadata of {fields.file} describes {spec.num_weights:,} weights, but its "
+            f"tensors hold {held:,}. Use another GGUF of the model."
+        )
+    check_types(header)
+    return spec
 
 
 def _check_layout(spec: ModelSpec, config: Config) -> None:

@@ -1,7 +1,7 @@
 """Rotary position embeddings: each scaling type as frequencies, and those as a table."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +48,14 @@ class Rope:
         """A head's elements as kernels want them, with pairs in halves. Scores stay the same."""
         turned = 2 * len(self.frequencies) if self.interleaved else 0
         return [*range(0, turned, 2), *range(1, turned, 2), *range(turned, size)]
+
+    def slowed(self, factors: Sequence[float]) -> "Rope":
+        """With each frequency divided by a factor of its own."""
+        if len(factors) != len(self.frequencies):
+            raise StartupError(
+                f"RoPE has {len(self.frequencies)} pairs but {len(factors)} factors."
+            )
+        return replace(self, frequencies=tuple(np.divide(self.frequencies, factors).tolist()))
 
     def table(self, length: int, short_length: int) -> NDArray[np.float32]:
         """[rows, cosines and then sines]. The short positions, if there are any, come first."""

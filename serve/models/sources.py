@@ -3,6 +3,8 @@
 import torch
 
 from serve.checkpoints.dummy import DummyWeights
+from serve.checkpoints.gguf.header import is_gguf
+from serve.checkpoints.gguf.source import GgufSource
 from serve.checkpoints.reader import open_checkpoint
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.models.description import ModelDescription
@@ -14,4 +16,6 @@ def open_source(model: ModelDescription, finite_as: torch.dtype | None = None) -
     weights, renames = model.weights, FAMILIES[model.spec.family].renames
     if not weights.files and not weights.patches:
         return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+    if weights.files and is_gguf(weights.files[0]):
+        return GgufSource(weights, finite_as)
     return open_checkpoint(weights, renames, model.spec.quantization, finite_as)

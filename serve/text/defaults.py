@@ -3,17 +3,29 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from serve.checkpoints.gguf.header import read_metadata
+from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.hub import read_json
 from serve.errors import RequestError, StartupError
 from serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# With the name that each has under `general.sampling` in a GGUF file.
+_FIELDS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def read_eos_token_ids(folder: Path, vocab_size: int) -> set[int]:
+    if folder.is_file():
+        return {id_ for id_ in Vocabulary(read_metadata(folder)).end_ids() if id_ < vocab_size}
     for path in (folder / "generation_config.json", folder / "config.json"):
         whole = read_json(path) if path.is_file() else {}
         for part in (whole, whole.get("text_config") or {}):
@@ -24,8 +36,7 @@ def read_eos_token_ids(folder: Path, vocab_size: int) -> set[int]:
 
 
 def read_sampling_defaults(folder: Path) -> SamplingParams:
-    path = folder / "generation_config.json"
-    stated = read_json(path) if path.is_file() else {}
+    path, stated = _stated_sampling(folder)
     defaults = {name: stated[name] for name in _FIELDS if stated.get(name) is not None}
     if defaults:
         logger.info(
@@ -41,3 +52,14 @@ def read_sampling_defaults(folder: Path) -> SamplingParams:
         return replace(SamplingParams(), **defaults)
     except RequestError as error:
         raise StartupError(f"In {path}, {error} --generation-config vllm ignores it.") from None
+
+
+def _stated_sampling(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The file that has the defaults, and its contents."""
+    if folder.is_file():
+        values = read_metadata(folder).values
+        return folder, {
+            name: values.get(f"general.sampling.{key}") for name, key in _FIELDS.items()
+        }
+    path = folder / "generation_config.json"
+    return path, read_json(path) if path.is_file() else {}

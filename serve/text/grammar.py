@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from serve.checkpoints.gguf.header import read_metadata
+from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.hub import read_json
 from serve.engine.requests import Constraint, Request
 from serve.models.description import ModelDescription
@@ -82,15 +84,20 @@ class _MatcherConstraint:
 
 def read_vocabulary(folder: Path, vocab_size: int) -> tuple[str, int, list[int] | None]:
     """The arguments of llguidance's tokenizer: its definition, its size and its end tokens."""
-    # The file is preferred because importing transformers would hold up an engine for seconds.
-    file = folder / "tokenizer.json"
-    definition = read_json(file) if file.is_file() else Tokenizer(folder).definition()
-    definition |= {"padding": None, "truncation": None}
+    definition = _read_definition(folder) | {"padding": None, "truncation": None}
     added = _configured_tokens(folder) | {each["id"]: each for each in definition["added_tokens"]}
     definition["added_tokens"] = [added[id_] for id_ in sorted(added)]
     known = max(len(definition["model"]["vocab"]), max(added, default=0) + 1)
     ends = read_eos_token_ids(folder, known)  # llguidance refuses any that it has no entry for
     return json.dumps(definition), max(vocab_size, known), sorted(ends) or None
+
+
+def _read_definition(folder: Path) -> dict[str, Any]:
+    """Files are preferred because importing transformers would hold up an engine for seconds."""
+    if folder.is_file():
+        return Vocabulary(read_metadata(folder)).definition()
+    file = folder / "tokenizer.json"
+    return read_json(file) if file.is_file() else Tokenizer(folder).definition()
 
 
 def _configured_tokens(folder: Path) -> dict[int, dict[str, Any]]:

@@ -1,11 +1,15 @@
-"""Loads a tokenizer from whichever files a folder has."""
+"""Loads a tokenizer from whichever files a folder has, or from a GGUF file."""
 
 import base64
+import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from serve.checkpoints.gguf.header import read_metadata
+from serve.checkpoints.gguf.splitters import KIMI_WORDS
+from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.hub import read_json
 from serve.errors import StartupError
 from serve.models.config_reader import transformers_config
@@ -19,29 +23,34 @@ Settings = Mapping[str, Any]  # of tokenizer_config.json
 
 _PROBE = "Hello there,  the\n42 foxes"
 
-# A tiktoken file does not say how text is split into words. Kimi's models are those that have one.
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_KIMI_WORDS = (
-    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
 
 def load_tokenizer(folder: Path) -> "TokenizersBackend | None":
     """None if the folder has no vocabulary."""
+    try:
+        return _from_gguf(folder) if folder.is_file() else _from_folder(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        reason = " ".join(str(error).split())
+        raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
+
+
+def _from_gguf(file: Path) -> "TokenizersBackend | None":
+    from tokenizers import Tokenizer
+    from transformers import TokenizersBackend
+
+    if not (vocabulary := Vocabulary(read_metadata(file))).present:
+        return None
+    backend = Tokenizer.from_str(json.dumps(vocabulary.definition()))
+    return TokenizersBackend(tokenizer_object=backend, **vocabulary.settings())
+
+
+def _from_folder(folder: Path) -> "TokenizersBackend | None":
     load = next((load for name, load in _FORMATS.items() if (folder / name).is_file()), None)
     if load is None:
         return None
     path = folder / "tokenizer_config.json"
-    try:
-        tokenizer = load(folder, read_json(path) if path.is_file() else {})
-        tokenizer.chat_template = tokenizer.chat_template or _other_template(folder)
-        return tokenizer
-    except Exception as error:  # the tokenizers library raises plain Exception
-        reason = " ".join(str(error).split())
-        raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
+    tokenizer = load(folder, read_json(path) if path.is_file() else {})
+    tokenizer.chat_template = tokenizer.chat_template or _other_template(folder)
+    return tokenizer
 
 
 def _other_template(folder: Path) -> str | None:
@@ -114,7 +123,8 @@ def _tiktoken(folder: Path, settings: Settings) -> "TokenizersBackend":
     lines = map(bytes.split, (folder / "tiktoken.model").read_bytes().splitlines())
     ranks = {base64.b64decode(token): int(rank) for token, rank in filter(None, lines)}
     added = {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
-    converter = TikTokenConverter(pattern=_KIMI_WORDS)
+    # The file does not say how text is split into words. Kimi's models are those that have one.
+    converter = TikTokenConverter(pattern=KIMI_WORDS)
     converter.load_tiktoken_bpe = lambda _: ranks  # type: ignore[method-assign,assignment]
     backend = converter.converted()
     for id_ in range(len(ranks), max(added, default=0) + 1):

@@ -7,14 +7,14 @@ large vocabulary. It also trusts the file's counts, and needs the whole file on 
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
+
+import numpy as np
 
 from serve.errors import StartupError, explained
-
-if TYPE_CHECKING:
-    from gguf import GGMLQuantizationType
 
 Value: TypeAlias = "int | float | bool | str | list[int] | list[float] | Strings"
 Scalar = TypeVar("Scalar", int, float, bool, str)
@@ -26,23 +26,23 @@ _MAX_BYTES, _MAX_ITEMS, _MAX_DIMENSIONS = 2**27, 2**23, 4
 _READ_AHEAD = 2**20
 # struct's code for each `gguf.GGUFValueType`. Strings and arrays have none.
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_FLOAT32, _STRING, _ARRAY = 6, 8, 9
 # What other files start with, when they are mistaken for GGUF.
 _LOOKALIKES = {
     (b"<!doctype", b"<html", b"<?xml"): "a web page. Download it from the link to the raw file",
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     (b"lmgg", b"fmgg", b"tjgg", b"algg"): "in the older GGML format. Use a GGUF of the model",
-    (b"pk\x03\x04",): "a zip archive or a PyTorch file",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """The bytes of one file, on disk or on the hub."""
+    """The bytes of one file, on disk or on the hub. Equal parts have equal bytes."""
 
     name: str
     size: int
-    read: Callable[[int, int], bytes]  # from an offset, so many bytes
+    version: Hashable
+    read: Callable[[int, int], bytes] = field(compare=False)  # from an offset, so many bytes
 
     @classmethod
     def on_disk(cls, path: os.PathLike[str]) -> Self:
@@ -52,35 +52,73 @@ class Part:
                 return file.read(count)
 
         with explained(f"Cannot read {path}"):
-            return cls(str(path), os.stat(path).st_size, read)
+            stat = os.stat(path)
+        return cls(str(path), stat.st_size, (stat.st_ino, stat.st_ctime_ns), read)
 
 
 @dataclass(frozen=True, slots=True)
 class Strings:
     """An array of strings. It is decoded only on use, since most readers need no vocabulary."""
 
-    count: int
     encoded: bytes
 
-    def __len__(self) -> int:
-        return self.count
-
     def __iter__(self) -> Iterator[str]:
-        end = 0
-        for _ in range(self.count):
-            start = end + _LENGTH.size
-            end = start + _LENGTH.unpack_from(self.encoded, end)[0]
-            yield self.encoded[start:end].decode(errors="replace")
+        encoded, length, end = self.encoded, _LENGTH.unpack_from, 0
+        while end < len(encoded):
+            start = end + 8
+            end = start + length(encoded, end)[0]
+            yield encoded[start:end].decode(errors="replace")
+
+
+class BlockType(NamedTuple):
+    """One of ggml's types, which stores so many weights in so many bytes."""
+
+    name: str
+    weights: int
+    bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     name: str
-    type: "GGMLQuantizationType"
+    type: BlockType
     shape: tuple[int, ...]  # as torch has it, which is the reverse of the file's order
     part: int  # which file of a split model holds it
     offset: int  # in bytes, from the start of that file
-    size: int  # in bytes
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.weights // self.type.weights * self.type.bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Metadata:
+    """A file's keys and values. Asking for one checks its type."""
+
+    file: str
+    values: Mapping[str, Value]
+    end: int  # in bytes, from the start of the file
+
+    def get(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
+        """One value, which must be there unless it has a default."""
+        value = self.values.get(key, default)
+        if value is None:
+            raise StartupError(f"{self.file} lacks {key} in its metadata.")
+        if not _is(value, kind):
+            raise StartupError(f"In {self.file}, {key} should be one {kind.__name__}.")
+        return kind(cast(Scalar, value))
+
+    def array(self, key: str, kind: type[Scalar]) -> list[Scalar]:
+        """One that is not there is empty."""
+        items = self.values.get(key, [])
+        if not isinstance(items, list | Strings) or not _is(next(iter(items), kind()), kind):
+            raise StartupError(f"In {self.file}, {key} should be an array of {kind.__name__}.")
+        return cast(list[Scalar], list(items))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,57 +126,42 @@ class Header:
     """What a GGUF model says of itself. A split model has its first part's metadata."""
 
     parts: Sequence[Part]
-    metadata: Mapping[str, Value]
+    metadata: Metadata
     tensors: Mapping[str, TensorInfo]
-
-    @property
-    def name(self) -> str:
-        return self.parts[0].name
-
-    @property
-    def architecture(self) -> str:
-        return self.get("general.architecture", str)
-
-    def get(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
-        """One value of the metadata, which must be there unless it has a default."""
-        value = self.metadata.get(key, default)
-        if value is None:
-            raise StartupError(f"{self.name} lacks {key} in its metadata.")
-        if not _is(value, kind):
-            raise StartupError(f"In {self.name}, {key} should be of type {kind.__name__}.")
-        return kind(cast(Scalar, value))
-
-    def array(self, key: str, kind: type[Scalar]) -> list[Scalar]:
-        """An array of the metadata. One that is not there is empty."""
-        items = self.metadata.get(key, [])
-        if not isinstance(items, list | Strings) or not _is(next(iter(items), kind()), kind):
-            raise StartupError(f"In {self.name}, {key} should be an array of {kind.__name__}.")
-        return cast(list[Scalar], list(items))
-
-    def read(self, tensor: TensorInfo) -> bytes:
-        return self.parts[tensor.part].read(tensor.offset, tensor.size)
 
 
 def is_gguf(path: os.PathLike[str]) -> bool:
     return Part.on_disk(path).read(0, len(_MAGIC)) == _MAGIC
 
 
-def read_header(files: Sequence[os.PathLike[str] | Part]) -> Header:
-    """The header of the model in `files`: one file, or all the parts of a split one, in order."""
-    parts = [file if isinstance(file, Part) else Part.on_disk(file) for file in files]
-    headers = [_Parser(part, index).parse() for index, part in enumerate(parts)]
-    for index, header in enumerate(headers):
-        number, count = header.get("split.no", int, 0), header.get("split.count", int, 1) or 1
+def read_metadata(path: os.PathLike[str]) -> Metadata:
+    """Of a model's first file, which may end after it."""
+    return _read_metadata(Part.on_disk(path))[0]
+
+
+def read_header(parts: Sequence[Part]) -> Header:
+    """The header of one file, or of all the parts of a split one, in order."""
+    listed: list[TensorInfo] = []
+    first = _read_metadata(parts[0])
+    for index, part in enumerate(parts):
+        metadata, tensor_count = _Parser(part).metadata() if index else first
+        number, count = metadata.get("split.no", int, 0), metadata.get("split.count", int, 1) or 1
         if (number, count) != (index, len(parts)):
             raise StartupError(
-                f"{header.name} is part {number + 1} of {count} of a model. Keep the parts "
+                f"{part.name} is part {number + 1} of {count} of a model. Keep the parts "
                 f"together, with names that end as in -{number + 1:05}-of-{count:05}.gguf."
             )
-    tensors = {name: info for header in headers for name, info in header.tensors.items()}
-    listed = sum(len(header.tensors) for header in headers)
-    if not len(tensors) == listed == headers[0].get("split.tensors.count", int, listed):
-        raise StartupError(f"The parts of {parts[0].name} are not all from the same model.")
-    return Header(parts, headers[0].metadata, tensors)
+        listed += _Parser(part, metadata.end).tensors(metadata, tensor_count, index)
+    tensors = {tensor.name: tensor for tensor in listed}
+    if not len(tensors) == len(listed) == first[0].get("split.tensors.count", int, len(listed)):
+        raise StartupError(f"{parts[0].name} repeats or lacks some tensors. Download it again.")
+    return Header(parts, first[0], tensors)
+
+
+@lru_cache(maxsize=2)
+def _read_metadata(part: Part) -> tuple[Metadata, int]:
+    """Start-up asks several times, and passing over a vocabulary takes a tenth of a second."""
+    return _Parser(part).metadata()
 
 
 def _is(value: object, kind: type) -> bool:
@@ -147,32 +170,36 @@ def _is(value: object, kind: type) -> bool:
 
 
 class _Parser:
-    """Reads one file's header from its start, fetching little more than the header."""
+    """Reads one file's header from some byte on, fetching little more than the header."""
 
-    def __init__(self, part: Part, index: int) -> None:
-        self._part, self._index = part, index
+    def __init__(self, part: Part, start: int = 0) -> None:
+        self._part, self._start = part, start
         self._data = bytearray()
         self._position = self._items = 0
 
-    def parse(self) -> Header:
+    def metadata(self) -> tuple[Metadata, int]:
+        """With the number of tensors that are listed after it."""
         self._check_format()
         tensor_count, entry_count = self._count(weight=32), self._count(weight=32)
-        metadata = {self._string(): self._value() for _ in range(entry_count)}
-        alignment = Header([self._part], metadata, {}).get("general.alignment", int, 32)
-        if alignment < 1 or alignment.bit_count() != 1:
+        values = {self._string(): self._value() for _ in range(entry_count)}
+        return Metadata(self._part.name, values, self._position), tensor_count
+
+    def tensors(self, metadata: Metadata, count: int, part: int) -> list[TensorInfo]:
+        alignment = metadata.get("general.alignment", int, 32)
+        if alignment < 8 or alignment.bit_count() != 1:
             raise self._damaged(f"its alignment is {alignment}")
-        entries = [self._tensor_entry() for _ in range(tensor_count)]
-        start = self._position + -self._position % alignment
-        tensors = {entry[0]: self._tensor(*entry, start) for entry in entries}
-        if len(metadata) < entry_count or len(tensors) < tensor_count:
-            raise self._damaged("it gives one name twice")
-        self._require(max((tensor.offset + tensor.size for tensor in tensors.values()), default=0))
-        return Header([self._part], metadata, tensors)
+        entries = [self._tensor_entry(alignment) for _ in range(count)]
+        end = self._start + self._position
+        data = end + -end % alignment
+        tensors = [TensorInfo(*entry, part, data + offset) for entry, offset in entries]
+        self._require(max((tensor.offset + tensor.size for tensor in tensors), default=0))
+        return tensors
 
     def _check_format(self) -> None:
-        name, start = self._part.name, self._part.read(0, min(self._part.size, 64))
-        if not start.startswith(_MAGIC):
-            raise StartupError(f"{name} is {_identify(start)}.")
+        name = self._part.name
+        self._fetch(min(self._part.size, 64))
+        if not self._data.startswith(_MAGIC):
+            raise StartupError(f"{name} is {_identify(bytes(self._data[:64]))}.")
         self._take(len(_MAGIC))
         version = self._number("I")
         if version and not version & 0xFFFF:
@@ -181,7 +208,9 @@ class _Parser:
             raise StartupError(f"{name} has GGUF version {version}, and only 2 and 3 are read.")
 
     def _value(self) -> Value:
-        if (kind := self._number("I")) != _ARRAY:
+        if (kind := self._number("I")) == _FLOAT32:  # as the config had it: 1e-5, not 0.99999e-5
+            return float(str(np.float32(self._number("f"))))
+        if kind != _ARRAY:
             return self._string() if kind == _STRING else self._number(self._code(kind))
         kind, count = self._number("I"), self._count()
         return self._strings(count) if kind == _STRING else self._numbers(self._code(kind), count)
@@ -191,29 +220,23 @@ class _Parser:
             raise self._damaged(f"a value has the unknown type {kind}")
         return _NUMBERS[kind]
 
-    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, dimensions = self._string(), self._number("I")
-        if dimensions > _MAX_DIMENSIONS:
-            raise self._damaged(f"a tensor has {dimensions:,} dimensions")
-        shape = tuple(reversed(self._numbers("Q", dimensions)))
-        return name, shape, self._number("I"), self._number("Q")
-
-    def _tensor(
-        self, name: str, shape: tuple[int, ...], code: int, offset: int, start: int
-    ) -> TensorInfo:
+    def _tensor_entry(self, alignment: int) -> tuple[tuple[str, BlockType, tuple[int, ...]], int]:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-        if code not in GGML_QUANT_SIZES:
+        name, dimensions = self._string(), self._number("I")
+        if not 0 < dimensions <= _MAX_DIMENSIONS:
+            raise self._damaged(f"a tensor has {dimensions:,} dimensions")
+        shape = tuple(reversed(self._numbers("Q", dimensions)))
+        if (code := self._number("I")) not in GGML_QUANT_SIZES:
             raise StartupError(
                 f"In {self._part.name}, the tensor {name[:80]!r} has the unknown type {code}. "
                 "Use another quantization of the model, such as Q4_K_M."
             )
-        kind = GGMLQuantizationType(code)
-        block, block_bytes = GGML_QUANT_SIZES[kind]
-        if (shape[-1] if shape else 1) % block:
-            raise self._damaged(f"the rows of {name[:80]!r} are not whole blocks of {kind.name}")
-        size = math.prod(shape) // block * block_bytes
-        return TensorInfo(name, kind, shape, self._index, start + offset, size)
+        known, offset = GGMLQuantizationType(code), self._number("Q")
+        kind = BlockType(known.name, *GGML_QUANT_SIZES[known])
+        if not all(shape) or shape[-1] % kind.weights or offset % alignment:
+            raise self._damaged(f"{name[:80]!r} is not whole, aligned blocks of {kind.name}")
+        return (name, kind, shape), offset
 
     def _count(self, weight: int = 1) -> int:
         """The length of a list, each of whose items costs as much to hold as `weight` numbers."""
@@ -230,7 +253,7 @@ class _Parser:
             if end + 8 > len(data):
                 self._fetch(end + 8)
             end += 8 + length(data, end)[0]
-        return Strings(count, self._take(end - start))
+        return Strings(self._take(end - start))
 
     def _string(self) -> str:
         return self._take(self._number("Q")).decode(errors="replace")
@@ -251,10 +274,11 @@ class _Parser:
     def _fetch(self, end: int) -> None:
         if end > _MAX_BYTES:
             raise self._damaged(f"it claims a header of {end:,} bytes")
-        self._require(end)
+        self._require(self._start + end)
         held = len(self._data)
-        wanted = min(max(end, 2 * held, _READ_AHEAD), self._part.size)
-        self._data += self._part.read(held, wanted - held)
+        wanted = min(max(end, 2 * held, _READ_AHEAD), self._part.size - self._start)
+        if wanted > held:
+            self._data += self._part.read(self._start + held, wanted - held)
         if len(self._data) < end:
             raise self._damaged("it shrank while it was read")
 
@@ -276,6 +300,4 @@ def _identify(start: bytes) -> str:
     for prefixes, kind in _LOOKALIKES.items():
         if start.lstrip().lower().startswith(prefixes):
             return f"not a GGUF file, but {kind}"
-    if start[8:10] == b'{"':
-        return "not a GGUF file, but safetensors. Give the folder that holds it and its config.json"
-    return "not a GGUF file. Give one that is, or a model folder in the transformers format"
+    return "not a GGUF file. Give one that is, or a model's folder with its config.json"

@@ -1,0 +1,187 @@
+"""A file's tokenizer, as a `tokenizer.json` would hold it, and the tokens that end a reply."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from serve.checkpoints.gguf.header import Metadata
+from serve.checkpoints.gguf.splitters import SPLITTERS, Splitter
+from serve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+Json: TypeAlias = dict[str, Any]
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)  # `gguf.TokenType`
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# A file names only one of the end tokens that its generation_config.json listed.
+_ENDS = frozenset(
+    {
+        *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>"),
+        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|return|>", "<|call|>"),
+        *("<end_of_turn>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]", "[e~["),
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    }
+)
+
+
+class Vocabulary:
+    """The `tokenizer.*` keys of a file. Making one checks that its kind is known."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self._model = metadata.get("tokenizer.ggml.model", str, "none")
+        self.present = self._model not in ("none", "no_vocab")
+        self._pre = metadata.get("tokenizer.ggml.pre", str, "default")
+        if self.present and self._model not in ("gpt2", "llama", "gemma4"):
+            raise self._unsupported(f"tokenizer {self._model!r}", ["gpt2", "llama", "gemma4"])
+        if self._model == "gpt2" and self._pre not in SPLITTERS:
+            raise self._unsupported(f"pre-tokenizer {self._pre!r}", sorted(SPLITTERS))
+
+    def definition(self) -> Json:
+        tokens, types = self._tokens()
+        if self._model == "gpt2":
+            splitter = SPLITTERS[self._pre]
+            steps, options, adds_bos = self._byte_level(splitter), {}, splitter.adds_bos
+            options["ignore_merges"] = splitter.whole_words
+        else:
+            steps, adds_bos = self._sentencepiece(), True
+            options = {"byte_fallback": True, "fuse_unk": True}
+        ids = {token: id_ for id_, token in enumerate(tokens)}
+        merges = self._ranked_merges(ids, types) if self._model == "llama" else self._merges()
+        model = {"type": "BPE", "vocab": ids, "merges": merges, **options}
+        if self._model != "gpt2" and (unknown := self._id("unknown", tokens)) is not None:
+            model["unk_token"] = tokens[unknown]
+        return {
+            "version": "1.0",
+            "model": model,
+            "added_tokens": self._added_tokens(tokens, types),
+            "post_processor": self._post_processor(tokens, adds_bos),
+            **steps,
+        }
+
+    def settings(self) -> Json:
+        """What a `tokenizer_config.json` would add."""
+        tokens, _ = self._tokens()
+        ids = {name: self._id(name, tokens) for name in ("bos", "eos", "unknown", "padding")}
+        named = {f"{name[:3]}_token": tokens[id_] for name, id_ in ids.items() if id_ is not None}
+        templates = {
+            key.removeprefix("tokenizer.chat_template")[1:] or "default": self._metadata.get(
+                key, str
+            )
+            for key in self._metadata.values
+            if f"{key}.".startswith("tokenizer.chat_template.")
+        }
+        if templates.keys() == {"default"}:
+            return named | {"chat_template": templates["default"]}
+        return named | {"chat_template": templates or None}
+
+    def end_ids(self) -> set[int]:
+        tokens, types = self._tokens()
+        ends = {
+            token: id_
+            for id_, token in enumerate(tokens)
+            if token in _ENDS and types[id_] in (_CONTROL, _USER_DEFINED)
+        }
+        if "<|return|>" in ends:  # in Harmony, it only ends one of a reply's messages
+            ends.pop("<|end|>", None)
+        stated = (self._id(name, tokens) for name in ("eos", "eot", "eom"))
+        return {*ends.values(), *(id_ for id_ in stated if id_ is not None)}
+
+    def _tokens(self) -> tuple[list[str], list[int]]:
+        """Without those that only pad the vocabulary to the size of the embedding."""
+        tokens = self._metadata.array("tokenizer.ggml.tokens", str)
+        types = self._metadata.array("tokenizer.ggml.token_type", int) or [_NORMAL] * len(tokens)
+        if len(types) != len(tokens):
+            raise StartupError(f"{self._metadata.file} lacks a type for each of its tokens.")
+        while types and types[-1] == _UNUSED:
+            del tokens[-1], types[-1]
+        return tokens, types
+
+    def _id(self, name: str, tokens: Sequence[str]) -> int | None:
+        default = _SENTENCEPIECE_IDS.get(name, -1) if self._model == "llama" else -1
+        id_ = self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
+        return id_ if 0 <= id_ < len(tokens) or (not self.present and id_ >= 0) else None
+
+    def _byte_level(self, splitter: Splitter) -> Json:
+        if self._pre == "default":
+            logger.warning(
+                "%s does not say how it splits text, so prompts may get the wrong tokens. Use a "
+                "newer conversion of the model.",
+                self._metadata.file,
+            )
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+            for each in splitter.patterns
+        ]
+        steps = [*splits, as_bytes | {"use_regex": False}]
+        composes = self._metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitter.composes)
+        return {
+            "normalizer": {"type": "NFC"} if composes else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "decoder": as_bytes,
+        }
+
+    def _sentencepiece(self) -> Json:
+        decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoder = {"type": "Sequence", "decoders": decoders}
+        if not self._metadata.get("tokenizer.ggml.add_space_prefix", bool, self._model == "llama"):
+            return {"normalizer": _replace(" ", _SPACE), "decoder": decoder}
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str, "always")
+        spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme}
+        return {"pre_tokenizer": spaces | {"split": False}, "decoder": decoder}
+
+    def _merges(self) -> list[tuple[str, str]]:
+        merges = self._metadata.array("tokenizer.ggml.merges", str)
+        cuts = (merge.find(" ", 1) for merge in merges)
+        return [(merge[:cut], merge[cut + 1 :]) for merge, cut in zip(merges, cuts, strict=True)]
+
+    def _ranked_merges(self, ids: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever neighbours make the piece with the highest score."""
+        scores = self._metadata.array("tokenizer.ggml.scores", float)
+        scores += [0.0] * (len(types) - len(scores))
+        pieces = {piece: id_ for piece, id_ in ids.items() if types[id_] == _NORMAL}
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]])
+            for cut in range(1, len(piece))
+            if piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+
+    def _added_tokens(self, tokens: list[str], types: list[int]) -> list[Json]:
+        # Phi-3's markers take in the whitespace after them, which no key records.
+        phi3 = self._model == "llama" and self._metadata.get("general.architecture", str) == "phi3"
+        plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        return [
+            plain
+            | {"id": id_, "content": token, "special": kind != _USER_DEFINED or token in _ENDS}
+            | {"rstrip": phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")}
+            for id_, (token, kind) in enumerate(zip(tokens, types, strict=True))
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+
+    def _post_processor(self, tokens: list[str], adds_bos: bool) -> Json | None:
+        adds_bos = self._metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
+        if (id_ := self._id("bos", tokens)) is None or not (adds_bos or self._model == "gemma4"):
+            return None
+        bos = {"SpecialToken": {"id": "bos", "type_id": 0}}
+        first, second = ({"Sequence": {"id": each, "type_id": 0}} for each in "AB")
+        return {
+            "type": "TemplateProcessing",
+            "single": [bos, first],
+            "pair": [bos, first, bos, second],
+            "special_tokens": {"bos": {"id": "bos", "ids": [id_], "tokens": [tokens[id_]]}},
+        }
+
+    def _unsupported(self, what: str, known: list[str]) -> StartupError:
+        return StartupError(
+            f"{self._metadata.file} has the {what}, which is not supported. These are: "
+            f"{', '.join(known)}."
+        )
+
+
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
