@@ -209,7 +209,7 @@ def _gather_factor(weight, index, live, columns, WHICH: tl.constexpr):
         FIELD: tl.constexpr = LAYOUT.fields[WHICH]
         record = weight.records.to(tl.pointer_type(tl.int32)) + index * (LAYOUT.record // 32)
         at = FIELD.start + columns // FIELD.span * FIELD.bits
-        factor = _to_factor(tl.load(record + at // 32, live, 0) >> at % 32, FIELD.kind, FIELD.bits)
+        factor = _to_factor(tl.load(record + at // 32, live, 0) >> at % 32, FIELD)
     return factor
 
 
@@ -222,10 +222,10 @@ def _pick_factor(record, COLUMN: tl.constexpr, LAYOUT: tl.constexpr, WHICH: tl.c
         FIELD: tl.constexpr = LAYOUT.fields[WHICH]
         AT: tl.constexpr = FIELD.start + COLUMN // FIELD.span * FIELD.bits
         WORD: tl.constexpr = record[0].dtype.primitive_bitwidth
-        factor = _to_factor(record[AT // WORD] >> AT % WORD, FIELD.kind, FIELD.bits)
+        factor = _to_factor(record[AT // WORD] >> AT % WORD, FIELD)
         if FIELD.span < GROUP:
             NEXT: tl.constexpr = AT + FIELD.bits
-            second = _to_factor(record[NEXT // WORD] >> NEXT % WORD, FIELD.kind, FIELD.bits)
+            second = _to_factor(record[NEXT // WORD] >> NEXT % WORD, FIELD)
             factor = _side_by_side(
                 factor.broadcast_to(factor.shape[0], FIELD.span),
                 second.broadcast_to(factor.shape[0], FIELD.span),
@@ -234,11 +234,12 @@ def _pick_factor(record, COLUMN: tl.constexpr, LAYOUT: tl.constexpr, WHICH: tl.c
 
 
 @triton.jit
-def _to_factor(digits, KIND: tl.constexpr, BITS: tl.constexpr):
+def _to_factor(digits, FIELD: tl.constexpr):
     """In float32, from the lowest bits."""
-    if KIND == "fp16":
+    BITS: tl.constexpr = FIELD.bits
+    if FIELD.kind == "fp16":
         factor = digits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif KIND == "steps":
+    elif FIELD.kind == "steps":
         factor = _to_float(digits.to(tl.int32) & (1 << BITS) - 1, 128 if BITS == 8 else 0)
     else:
         factor = (digits.to(tl.int32) << 32 - BITS).to(tl.float32, bitcast=True)

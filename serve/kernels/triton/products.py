@@ -108,6 +108,8 @@ def _choose_tile(job: Job, weight: PackedWeight, x: Tensor, rows: int, tiling: T
     if layout := weight.layout.value:
         job = "quantized" if job == "product" else "quantized_experts"
     tile = tiling.product_tile(job, rows, max(x.itemsize, weight.elements.itemsize))
+    if layout and layout.gathered:  # a copy of each weight's factors would fill shared memory
+        tile = tile._replace(stages=1)
     sizes = weight.outputs.value, weight.inputs.value
     return _fit(tile, *sizes, weight.gated.value, layout.depth if layout else 0)
 

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: embedding, reordering, sums, RMSNorm, activations and gates."""
+"""Kernels that treat each row alone: embedding, reordering, sums, RMSNorm and activations."""
 
 import torch
 import triton
