@@ -188,11 +188,13 @@ class Listing:
 def list_files(config: Config) -> Listing | Path:
     """If the hub does not answer, the folder of what has been downloaded before."""
     with _hub_errors(config):
-        from huggingface_hub import model_info, snapshot_download
+        from huggingface_hub import HfApi, snapshot_download
 
         repo, revision = config.model, config.revision
         try:
-            info = model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+            info = HfApi().model_info(
+                repo, revision=revision, files_metadata=True, timeout=_TIMEOUT
+            )
         except _network_errors():
             with suppress(OSError):
                 return Path(

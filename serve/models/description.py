@@ -10,8 +10,9 @@ from serve.checkpoints.gguf.files import GgufModel, find_gguf
 from serve.checkpoints.gguf.header import Header
 from serve.checkpoints.gguf.names import find_views
 from serve.checkpoints.gguf.vocabulary import Vocabulary
-from serve.checkpoints.gguf.widening import check_types
+from serve.checkpoints.gguf.widening import check_types, mean_bits
 from serve.checkpoints.hub import fetch_description, fetch_weights
+from serve.checkpoints.schemes import Scheme, Variant, check_quantization
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.errors import StartupError
@@ -82,12 +83,8 @@ def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:
 
 
 def _read_folder(config: Config, folder: Path) -> ModelSpec:
-    if config.quantization == "gguf":
-        raise StartupError(
-            f"quantization is gguf, but {config.model} is in the transformers format. Leave the "
-            "option out, or give a GGUF file."
-        )
     spec = read_spec(folder)
+    check_quantization(config.quantization, spec.quantization.method if spec.quantization else None)
     if (folder / "adapter_config.json").is_file():
         logger.warning("The adapter in %s is not applied. Merge it into the weights.", config.model)
     return spec
@@ -95,10 +92,7 @@ def _read_folder(config: Config, folder: Path) -> ModelSpec:
 
 def _read_gguf(config: Config, header: Header) -> ModelSpec:
     """Refuses all that the header shows to be wrong, since a download may come next."""
-    if config.quantization not in (None, "gguf", "int8", "int4"):
-        raise StartupError(
-            f"quantization is {config.quantization}, but {config.model} is GGUF. Leave it out."
-        )
+    check_quantization(config.quantization, "gguf")
     fields = Fields(header)
     stated = read_config(fields)
     find_views(fields)
@@ -110,6 +104,9 @@ def _read_gguf(config: Config, header: Header) -> ModelSpec:
             f"tensors hold {held:,}. Use another GGUF of the model."
         )
     check_types(header)
+    if config.load_format == "dummy" and (bits := mean_bits(header)):  # of about the same size
+        nearest = Variant("integers", 4 if bits < 6.5 else 8, columns=32)
+        return replace(spec, quantization=Scheme("gguf", (nearest,)))
     return spec
 
 

@@ -15,7 +15,9 @@ def open_source(model: ModelDescription, finite_as: torch.dtype | None = None) -
     """With `finite_as`, it refuses a tensor unless all its values are numbers in that type."""
     weights, renames = model.weights, FAMILIES[model.spec.family].renames
     if not weights.files and not weights.patches:
-        return DummyWeights(FLOAT_TYPES.get(model.spec.dtype, torch.float32))
+        return DummyWeights(
+            FLOAT_TYPES.get(model.spec.dtype, torch.float32), model.spec.quantization
+        )
     if weights.files and is_gguf(weights.files[0]):
         return GgufSource(weights, finite_as)
     return open_checkpoint(weights, renames, model.spec.quantization, finite_as)

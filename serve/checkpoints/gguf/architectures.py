@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from serve.checkpoints.gguf.fields import Fields
+from serve.checkpoints.gguf.widening import FLOAT_NAMES
 from serve.errors import StartupError
 
 Stated: TypeAlias = dict[str, Any]  # what a config.json would hold
 
 _FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "linear_attention"
-_FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +55,9 @@ def read_dtype(fields: Fields) -> str:
     sizes: Counter[str] = Counter()
     for tensor in fields.header.tensors.values():
         sizes[tensor.type.name] += tensor.weights
-    if sizes.keys() - _FLOAT_TYPES:
+    if sizes.keys() - FLOAT_NAMES:
         del sizes["F32"]
-    dtype = _FLOAT_TYPES[max(_FLOAT_TYPES, key=sizes.__getitem__)]
+    dtype = FLOAT_NAMES[max(FLOAT_NAMES, key=sizes.__getitem__)]
     return "bfloat16" if dtype == "float16" and find_architecture(fields).overflows else dtype
 
 

@@ -6,20 +6,20 @@ copied out as one opaque item to a block, and all arithmetic is on whole contigu
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from serve.checkpoints.gguf.header import BlockType
+from serve.checkpoints.gguf.widening import FLOAT_NAMES
+from serve.checkpoints.mapping import Bytes
+from serve.checkpoints.source import FLOAT_TYPES
 from serve.kernels.quantization import Quantized
 from serve.kernels.stored import Rows
 
-Bytes: TypeAlias = NDArray[np.uint8]
-
-FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+FLOATS = {name: FLOAT_TYPES[ours] for name, ours in FLOAT_NAMES.items()}
 
 
 def decode(rows: Bytes, kind: BlockType) -> Rows:

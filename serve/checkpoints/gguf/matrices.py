@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serve.checkpoints.gguf.blocks import Bytes, decode
+from serve.checkpoints.gguf.blocks import decode
 from serve.checkpoints.gguf.header import BlockType
 from serve.checkpoints.gguf.names import Index, select
+from serve.checkpoints.mapping import Bytes
 from serve.kernels.stored import Rows, StoredWeight
 
 

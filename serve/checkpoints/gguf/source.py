@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from serve.checkpoints.gguf.architectures import find_architecture, read_dtype
-from serve.checkpoints.gguf.blocks import FLOATS, Bytes
+from serve.checkpoints.gguf.blocks import FLOATS
 from serve.checkpoints.gguf.fields import Fields
 from serve.checkpoints.gguf.header import Part, TensorInfo, read_header
 from serve.checkpoints.gguf.matrices import BlockMatrix, BlockRows, with_columns, with_gain
 from serve.checkpoints.gguf.names import View, find_views
-from serve.checkpoints.gguf.widening import is_widened
-from serve.checkpoints.mapping import map_file, release_pages
+from serve.checkpoints.gguf.widening import mean_bits
+from serve.checkpoints.mapping import Bytes, MappedFile, release_pages
 from serve.checkpoints.source import FLOAT_TYPES
 from serve.checkpoints.weight_files import WeightFiles
 from serve.errors import StartupError
@@ -36,9 +36,9 @@ class GgufSource:
         self._file, self._finite_as = fields.file, finite_as
         self._views, self._norm_offset = find_views(fields), find_architecture(fields).norm_offset
         self._unread = set(self._views)
-        self._maps = [map_file(file) for file in weights.files]
+        self._maps = [MappedFile(file) for file in weights.files]
         self.dtype = FLOAT_TYPES[read_dtype(fields)]
-        self.bits = _mean_bits(list(fields.header.tensors.values()))
+        self.bits = mean_bits(fields.header)
 
     def __contains__(self, name: str) -> bool:
         return _EXPERT.sub("", name) in self._views
@@ -71,7 +71,7 @@ class GgufSource:
         self._check_shape(
             view, fits and (len(view.rows), width) == (outputs, inputs), outputs, inputs
         )
-        data = self._bytes(view.tensor).reshape(experts, outer[-1], -1)[index]
+        data = self._bytes(view.tensor, index, experts).reshape(outer[-1], -1)
         return self._stored(view, data, inputs, index)
 
     def expert(self, name: str, index: int, *shape: int, transposed: bool) -> StoredWeight:
@@ -151,8 +151,10 @@ class GgufSource:
         self._unread.discard(stacked)
         return self._views[stacked]
 
-    def _bytes(self, tensor: TensorInfo) -> Bytes:
-        return self._maps[tensor.part][tensor.offset : tensor.offset + tensor.size]
+    def _bytes(self, tensor: TensorInfo, expert: int = 0, experts: int = 1) -> Bytes:
+        size = tensor.size // experts
+        start = tensor.offset + expert * size
+        return self._maps[tensor.part][start : start + size]
 
     def _check_shape(self, view: View, fits: bool, *implied: int) -> None:
         if not fits:
@@ -164,10 +166,3 @@ class GgufSource:
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
-
-
-def _mean_bits(tensors: list[TensorInfo]) -> float | None:
-    if all(tensor.type.name in FLOATS for tensor in tensors):
-        return None
-    size = sum(2 * tensor.weights if is_widened(tensor) else tensor.size for tensor in tensors)
-    return 8 * size / sum(tensor.weights for tensor in tensors)

@@ -1,7 +1,6 @@
 """A file's tokenizer, as a `tokenizer.json` would hold it, and the tokens that end a reply."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from serve.checkpoints.gguf.header import Metadata
@@ -43,15 +42,15 @@ class Vocabulary:
         tokens, types = self._tokens()
         if self._model == "gpt2":
             splitter = SPLITTERS[self._pre]
-            steps, options, adds_bos = self._byte_level(splitter), {}, splitter.adds_bos
-            options["ignore_merges"] = splitter.whole_words
+            steps, adds_bos = self._byte_level(splitter), splitter.adds_bos
+            options = {"ignore_merges": splitter.whole_words}
         else:
-            steps, adds_bos = self._sentencepiece(), True
+            steps, adds_bos = self._sentencepiece(tokens), True
             options = {"byte_fallback": True, "fuse_unk": True}
         ids = {token: id_ for id_, token in enumerate(tokens)}
         merges = self._ranked_merges(ids, types) if self._model == "llama" else self._merges()
         model = {"type": "BPE", "vocab": ids, "merges": merges, **options}
-        if self._model != "gpt2" and (unknown := self._id("unknown", tokens)) is not None:
+        if self._model != "gpt2" and (unknown := self._id("unknown")) in range(len(tokens)):
             model["unk_token"] = tokens[unknown]
         return {
             "version": "1.0",
@@ -64,8 +63,10 @@ class Vocabulary:
     def settings(self) -> Json:
         """What a `tokenizer_config.json` would add."""
         tokens, _ = self._tokens()
-        ids = {name: self._id(name, tokens) for name in ("bos", "eos", "unknown", "padding")}
-        named = {f"{name[:3]}_token": tokens[id_] for name, id_ in ids.items() if id_ is not None}
+        ids = {name: self._id(name) for name in ("bos", "eos", "unknown", "padding")}
+        named = {
+            f"{name[:3]}_token": tokens[id_] for name, id_ in ids.items() if 0 <= id_ < len(tokens)
+        }
         templates = {
             key.removeprefix("tokenizer.chat_template")[1:] or "default": self._metadata.get(
                 key, str
@@ -86,8 +87,8 @@ class Vocabulary:
         }
         if "<|return|>" in ends:  # in Harmony, it only ends one of a reply's messages
             ends.pop("<|end|>", None)
-        stated = (self._id(name, tokens) for name in ("eos", "eot", "eom"))
-        return {*ends.values(), *(id_ for id_ in stated if id_ is not None)}
+        stated = (self._id(name) for name in ("eos", "eot", "eom"))
+        return {*ends.values(), *(id_ for id_ in stated if id_ >= 0)}
 
     def _tokens(self) -> tuple[list[str], list[int]]:
         """Without those that only pad the vocabulary to the size of the embedding."""
@@ -99,10 +100,10 @@ class Vocabulary:
             del tokens[-1], types[-1]
         return tokens, types
 
-    def _id(self, name: str, tokens: Sequence[str]) -> int | None:
+    def _id(self, name: str) -> int:
+        """Of a token that has a role, or -1. It may lie beyond the vocabulary."""
         default = _SENTENCEPIECE_IDS.get(name, -1) if self._model == "llama" else -1
-        id_ = self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
-        return id_ if 0 <= id_ < len(tokens) or (not self.present and id_ >= 0) else None
+        return self._metadata.get(f"tokenizer.ggml.{name}_token_id", int, default)
 
     def _byte_level(self, splitter: Splitter) -> Json:
         if self._pre == "default":
@@ -124,15 +125,20 @@ class Vocabulary:
             "decoder": as_bytes,
         }
 
-    def _sentencepiece(self) -> Json:
+    def _sentencepiece(self, tokens: list[str]) -> Json:
+        spaces = _replace(" ", _SPACE)
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        decoder = {"type": "Sequence", "decoders": decoders}
         if not self._metadata.get("tokenizer.ggml.add_space_prefix", bool, self._model == "llama"):
-            return {"normalizer": _replace(" ", _SPACE), "decoder": decoder}
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str, "always")
-        spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme}
-        return {"pre_tokenizer": spaces | {"split": False}, "decoder": decoder}
+            return {"normalizer": spaces, "decoder": {"type": "Sequence", "decoders": decoders}}
+        strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+        decoder = {"type": "Sequence", "decoders": [*decoders, strip]}
+        # Mistral's templates write the space that follows a marker, so none may be added there.
+        usual = "first" if "[INST]" in tokens else ""
+        if scheme := self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str, usual):
+            metaspace = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme}
+            return {"pre_tokenizer": metaspace | {"split": False}, "decoder": decoder}
+        steps = [{"type": "Prepend", "prepend": _SPACE}, spaces]
+        return {"normalizer": {"type": "Sequence", "normalizers": steps}, "decoder": decoder}
 
     def _merges(self) -> list[tuple[str, str]]:
         merges = self._metadata.array("tokenizer.ggml.merges", str)
@@ -154,10 +160,12 @@ class Vocabulary:
     def _added_tokens(self, tokens: list[str], types: list[int]) -> list[Json]:
         # Phi-3's markers take in the whitespace after them, which no key records.
         phi3 = self._model == "llama" and self._metadata.get("general.architecture", str) == "phi3"
+        all_special = self._model == "gemma4"  # its converter unmarks those that parsers must see
         plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
         return [
             plain
-            | {"id": id_, "content": token, "special": kind != _USER_DEFINED or token in _ENDS}
+            | {"id": id_, "content": token}
+            | {"special": kind != _USER_DEFINED or token in _ENDS or all_special}
             | {"rstrip": phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")}
             for id_, (token, kind) in enumerate(zip(tokens, types, strict=True))
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
@@ -165,7 +173,8 @@ class Vocabulary:
 
     def _post_processor(self, tokens: list[str], adds_bos: bool) -> Json | None:
         adds_bos = self._metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
-        if (id_ := self._id("bos", tokens)) is None or not (adds_bos or self._model == "gemma4"):
+        adds_bos |= self._model == "gemma4"  # early files wrongly say that it does not
+        if not adds_bos or (id_ := self._id("bos")) not in range(len(tokens)):
             return None
         bos = {"SpecialToken": {"id": "bos", "type_id": 0}}
         first, second = ({"Sequence": {"id": each, "type_id": 0}} for each in "AB")

@@ -9,15 +9,26 @@ from serve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+FLOAT_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 KEPT = frozenset(
     {
-        *("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
+        *FLOAT_NAMES,
+        *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
         *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
     }
 )
 
 
-def is_widened(tensor: TensorInfo) -> bool:
+def mean_bits(header: Header) -> float | None:
+    """That a weight takes once it is loaded. None if all are floats."""
+    tensors = header.tensors.values()
+    if all(tensor.type.name in FLOAT_NAMES for tensor in tensors):
+        return None
+    size = sum(2 * tensor.weights if _is_widened(tensor) else tensor.size for tensor in tensors)
+    return 8 * size / sum(tensor.weights for tensor in tensors)
+
+
+def _is_widened(tensor: TensorInfo) -> bool:
     return tensor.type.name not in KEPT
 
 
@@ -25,7 +36,7 @@ def check_types(header: Header) -> None:
     """Refuses a type that cannot be read, and gives notice of those that become floats."""
     from gguf import GGMLQuantizationType, dequantize
 
-    widened, file = list(filter(is_widened, header.tensors.values())), header.metadata.file
+    widened, file = list(filter(_is_widened, header.tensors.values())), header.metadata.file
     kinds = sorted({tensor.type for tensor in widened})
     for kind in kinds:
         try:
