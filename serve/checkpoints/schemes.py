@@ -164,12 +164,12 @@ def _read_compressed_tensors(settings: Settings) -> Scheme:
 
 def _read_compressed_weights(method: str, weights: Settings) -> Variant:
     kind, bits = weights.get("type", "int"), _size(weights.get("num_bits", 8))
-    group, symmetric = weights.get("group_size") or -1, bool(weights.get("symmetric", True))
-    strategy = weights.get("strategy") or ("tensor" if group == -1 else "group")
+    strategy, symmetric = weights["strategy"], bool(weights.get("symmetric", True))
     _require(method, "type", kind, ("int", "float"))
     _require(method, "num_bits", bits, range(2, 9) if kind == "int" else (4, 8))
     _require(method, "strategy", strategy, ("tensor", "channel", "group", "tensor_group", "block"))
-    rows, columns = int(strategy != "tensor"), _size(group) if "group" in strategy else 0
+    rows = 0 if strategy == "tensor" else 1
+    columns = _size(weights["group_size"]) if "group" in strategy else 0
     if strategy == "block":
         block = weights["block_structure"]  # once written as "128x128"
         rows, columns = map(_size, map(int, block.split("x")) if isinstance(block, str) else block)

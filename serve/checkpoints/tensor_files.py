@@ -97,8 +97,8 @@ def list_pytorch(file: WeightFile) -> list[FileTensor]:
         storage = tensor.untyped_storage()
         data = memory or torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
         start = storage._checkpoint_offset if memory else 0
-        if start + storage.nbytes() > len(data):
-            raise EOFError(f"it ends within {name}")
+        if start is None or start + storage.nbytes() > len(data):
+            raise EOFError(f"it does not hold all of {name}")
         start += tensor.storage_offset() * tensor.itemsize
         place = tuple(tensor.shape), tensor.stride(), start
         tensors.append(FileTensor(name, tensor.dtype, *place, data.__getitem__))

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from serve import LLM, SamplingParams
+from serve.checkpoints.reader import Checkpoint
+from serve.checkpoints.weight_files import WeightFiles
 from serve.errors import StartupError
 from tests.checkpoints import answer, random_prompt, save_model
 
@@ -121,6 +123,17 @@ def test_pytorch_files_load(edited, llm, layout):
         torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     (folder / "model.safetensors").unlink()
     assert generate(LLM(folder)) == generate(llm)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pytorch_file_s_tensors_may_share_their_memory(tmp_path, zipped):
+    whole, file = torch.randn(7, 9), tmp_path / "pytorch_model.bin"
+    views = {"turned": whole.T, "part": whole[2:5, 1::2], "whole": whole}
+    tensors = {"odd": torch.randn(1, 3).half(), "empty": torch.ones(0), **views, "last": -whole}
+    torch.save(tensors, file, _use_new_zipfile_serialization=zipped)
+    source = Checkpoint(WeightFiles.open([file], hold=False), {})
+    assert all(source.read(name, *each.shape).equal(each) for name, each in tensors.items())
+    assert source.matrix("part", 3, 4).read(slice(1, 3)).equal(whole[3:5, 1::2])
 
 
 class MakesFolder:

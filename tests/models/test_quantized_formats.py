@@ -92,7 +92,7 @@ def test_a_format_may_be_stated_in_other_words(tmp_path, file, config, same_as):
 
 
 def with_weights(**weights):
-    return W4A16 | {"config_groups": {"group_0": {"weights": weights}}}
+    return W4A16 | {"config_groups": {"group_0": {"weights": {"strategy": "group"} | weights}}}
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,15 @@ def test_of_several_variants_the_nearest_is_the_one_complained_of(tmp_path):
     tensors, _ = quantized(format_)
     source = open_saved(tmp_path, format_, tensors | {"scales": tensors["scales"][1:]})
     assert "scales has shape" in one_line(lambda: source.matrix(NAME, *SHAPE))
+
+
+def test_a_symmetric_format_s_zero_points_must_be_0(tmp_path):
+    tensors, expected = quantized(FORMATS["W8A8"])
+    zeros = torch.zeros(139, 1, dtype=torch.int8)
+    source = open_saved(tmp_path, FORMATS["W8A8"], tensors | {"weight_zero_point": zeros})
+    assert source.read(NAME, *SHAPE).equal(expected)
+    source = open_saved(tmp_path, FORMATS["W8A8"], tensors | {"weight_zero_point": zeros + 1})
+    assert "zero_point has no use" in one_line(lambda: source.matrix(NAME, *SHAPE))
 
 
 def test_a_tensor_that_would_change_the_weights_is_not_skipped(tmp_path):

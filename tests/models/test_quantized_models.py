@@ -2,7 +2,9 @@
 
 import json
 import logging
+import math
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from serve import LLM
 from serve.checkpoints.dummy import DummyWeights
 from serve.errors import RequestError
+from serve.kernels.reference import ReferenceKernels
 from serve.models.families import read_spec
 from tests.checkpoints import save_model
 from tests.models.cases import CASES
@@ -25,14 +28,19 @@ LARGE = pytest.mark.large
 QUICK = ("GPTQ act-order", "AWQ", "FP8 by block", "ModelOpt NVFP4")
 
 
+def scores_of(folder, size, **options):
+    long_rope = len(PROMPT) > (read_spec(folder).context.short_length or math.inf)
+    return on_every_rank(
+        folder, size, lambda engine, _: score(engine, PROMPT, long_rope), dtype="float32", **options
+    )
+
+
 def assert_matches_transformers(folders, sizes=(1,), **options):
-    quantized, floats = folders
-    expected = expected_scores(floats)
-    for size in sizes:
-        ranks = on_every_rank(
-            quantized, size, lambda engine, _: score(engine, PROMPT), dtype="float32", **options
-        )
-        assert ranks == [expected] * size
+    """On the reference kernels, since others may round the activations that meet codes."""
+    quantized, expected = folders[0], expected_scores(folders[1])
+    with patch("tests.models.test_sharding.CountingKernels", lambda _: ReferenceKernels()):
+        for size in sizes:
+            assert scores_of(quantized, size, **options) == [expected] * size
 
 
 @pytest.fixture
@@ -46,6 +54,8 @@ def llama(tmp_path):
 def test_a_dense_model_matches_transformers_however_it_is_split(llama, name):
     everything = quantize_model(llama, FORMATS[name], choose=lambda _: FORMATS[name])
     assert_matches_transformers(everything, sizes=(1, 3))
+    native = torch.tensor(scores_of(everything[0], 2)[0])
+    assert (native - torch.tensor(expected_scores(everything[1]).expected)).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize(

@@ -97,10 +97,11 @@ class Module:
         return lambda rows: tiles.load()[torch.arange(rows.start, rows.stop) // height]
 
     def check_all_taken(self) -> None:
-        # Some tools write the shape, and zero points that are all 0.
-        needless = {"shape", "zero_point"} if self.variant.symmetric else {"shape"}
-        for role in sorted(self.parts.keys() - self.taken - needless):
-            self.refuse(self.parts[role], "has no use")
+        """Some tools add the shape, or zero points that are all 0. Nothing else is harmless."""
+        for role in sorted(self.parts.keys() - self.taken - {"shape"}):
+            part = self.parts[role]
+            if role != "zero_point" or part.load().flatten().view(torch.uint8).any():
+                self.refuse(part, "has no use")
 
     def refuse(self, tensor: FileTensor, problem: str) -> NoReturn:
         raise StartupError(
