@@ -15,6 +15,7 @@ Quantization = Literal[
     "int8", "int4", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq",
     "gptq_marlin", "modelopt", "modelopt_fp4", "moe_wna16", "mxfp4",
 ]  # fmt: skip
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 _NEEDS = (
     ("attention_sinks", "attention_window"),
     ("enable_eplb", "enable_expert_parallel"),
@@ -45,6 +46,10 @@ class Config:
     )
     reasoning_parser: str | None = _option(
         None, "the format of thoughts, if not the one that the chat template shows"
+    )
+    logprobs_mode: LogprobsMode = _option(
+        "raw_logprobs",
+        "raw is the model's own; processed is after penalties, temperature and filters",
     )
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
     kernels: Literal["auto", "cpu", "triton", "reference"] = _option("auto", "the kernel back end")

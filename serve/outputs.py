@@ -35,6 +35,14 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True, slots=True)
+class RoutedOutput(CompletionOutput):
+    """The last output of a sample whose routed experts were asked for."""
+
+    # For each token of the prompt and of the sample but the last: [layers, top_k] of int32.
+    routed_experts: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
 class RequestOutput:
     """A prompt and its samples."""
 

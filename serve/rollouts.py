@@ -1,22 +1,20 @@
 """What a trainer can do to a running engine: pause it, change its weights, borrow its memory."""
 
-import itertools
 import os
-import shutil
-import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from serve.checkpoints.weight_files import WeightFile, WeightFiles
+from serve.checkpoints.patches import Patch, Patches, TensorInfo, total_size
+from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
 from serve.core.commands import CheckUpdate, EngineCommand, EngineState, FlushCache, SetState
 from serve.errors import FORKED, EngineError, RequestError, StartupError, explained
 from serve.models.description import ModelDescription, find_new_weights
+from serve.workers.resources import available_memory
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Tags = Iterable[str] | None
@@ -37,7 +35,7 @@ class Rollouts:
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
         self._updates = 0
         self._released: set[str] = set()
-        self._patches = _PatchFolder()
+        self._patches = Patches()
 
     def pause(self, retract: bool) -> None:
         with self._turn():
@@ -85,7 +83,31 @@ class Rollouts:
     def update_from_tensors(self, tensors: NamedTensors, version: str | None) -> str:
         """They go to a file, from which each rank takes its slice, now and after a restart."""
         with self._turn():
-            return self._update(partial(self._patched, dict(tensors)), version, pause=False)
+            find = partial(self._with_tensors, dict(tensors))
+            return self._update(find, version, pause=False)
+
+    @contextmanager
+    def new_patch(self, tensors: Sequence[TensorInfo], in_memory: bool) -> Iterator[Patch]:
+        """A patch for the block to fill, and then for `update_from_patch`. It takes no turn.
+
+        It raises StartupError. Other machines cannot read this one's memory, so with Ray it is a
+        file in any case.
+        """
+        on_ray = self._config.distributed_executor_backend == "ray"
+        in_memory = in_memory and not on_ray and hasattr(os, "memfd_create")
+        if in_memory and (size := total_size(tensors)) > (free := available_memory()):
+            raise StartupError(f"The tensors take {size:,} bytes of memory, but {free:,} are free.")
+        with explained(f"They could not be written {'to memory' if in_memory else 'under TMPDIR'}"):
+            patch = self._patches.create(tensors, in_memory)
+            try:
+                yield patch
+            except BaseException:
+                self._patches.discard(patch)
+                raise
+
+    def update_from_patch(self, patch: Patch, version: str | None) -> str:
+        with self._turn():
+            return self._update(partial(self._with_patch, patch), version, pause=False)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -121,11 +143,28 @@ class Rollouts:
             file.close()
         self._patches.prune(keep.patches)
 
-    def _patched(self, tensors: dict[str, Any]) -> WeightFiles:
+    def _with_tensors(self, tensors: dict[str, Any]) -> WeightFiles:
+        import torch
+
+        if not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+            raise StartupError("Give one or more tensors, by their names in the checkpoint.")
+        infos = [
+            TensorInfo(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+            for name, tensor in tensors.items()
+        ]
+        with self.new_patch(infos, in_memory=False) as patch, open(patch.file, "r+b") as file:
+            for info, offset in patch.offsets.items():
+                values = tensors[info.name].detach().cpu().contiguous().flatten()
+                file.seek(offset)
+                file.write(values.view(torch.uint8).numpy().data)
+        return self._with_patch(patch)
+
+    def _with_patch(self, patch: Patch) -> WeightFiles:
         current = self.state.model.weights
+        patches = self._patches.stack(patch, current.patches)
         if not current.unchanged:
             raise StartupError("The files of the present weights have changed since they loaded.")
-        return WeightFiles.of(current.files, self._patches.add(tensors, current.patches))
+        return current.patched(patches)
 
     def _set_released(self, tags: set[str]) -> None:
         """A KV cache is no use without weights, so it goes with them."""
@@ -137,62 +176,6 @@ class Rollouts:
     def _set_state(self, state: EngineState, retract: bool = False) -> None:
         self.state = state
         self._control(SetState(state, retract))
-
-
-class _PatchFolder:
-    """A private folder with the tensors of each update that was given in memory, a file each."""
-
-    def __init__(self) -> None:
-        self._folder = ""
-        self._remove: Callable[[], object] = lambda: None
-        self._contents: dict[WeightFile, frozenset[str]] = {}  # the names of each file's tensors
-        self._numbers = itertools.count()
-
-    def add(self, tensors: dict[str, Any], earlier: Sequence[WeightFile]) -> list[WeightFile]:
-        """Write a patch. Return it after those `earlier` ones that are not yet wholly replaced."""
-        kept, covered = [self._write(tensors)], set(tensors)
-        for patch in reversed(earlier):
-            if not self._contents[patch] <= covered:
-                kept.insert(0, patch)
-                covered |= self._contents[patch]
-        return kept
-
-    def prune(self, keep: Sequence[WeightFile]) -> None:
-        for unused in self._contents.keys() - set(keep):
-            with suppress(OSError):  # it goes with the folder
-                os.unlink(unused)
-            self._contents.pop(unused, None)
-
-    def close(self) -> None:
-        self._remove()
-
-    def _write(self, tensors: dict[str, Any]) -> WeightFile:
-        import torch
-        from safetensors import SafetensorError
-        from safetensors.torch import save_file
-
-        if not tensors or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
-            raise StartupError("Give one or more tensors, by their names in the checkpoint.")
-        layout = torch.contiguous_format
-        copies = {
-            n: t.detach().to("cpu", copy=True, memory_format=layout) for n, t in tensors.items()
-        }
-        try:
-            if not self._folder:
-                self._folder = tempfile.mkdtemp(prefix="lockstep-weights-")
-                self._remove = weakref.finalize(self, _remove_folder, self._folder, os.getpid())
-            path = os.path.join(self._folder, f"{next(self._numbers)}.safetensors")
-            patch = WeightFile(path, path)
-            self._contents[patch] = frozenset(tensors)
-            save_file(copies, path)
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"The tensors could not be written under TMPDIR: {error}") from None
-        return patch
-
-
-def _remove_folder(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child runs its parent's finalizers when it exits
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checked(tags: Tags) -> set[str]:

@@ -23,7 +23,8 @@ class Service:
 
     def __init__(self, config: Config, streaming: bool = True) -> None:
         """Blocks until the model is loaded. If nobody is `streaming`, steps are not paced."""
-        from serve.cluster.supervisor import Supervisor  # it needs msgspec
+        from serve.broadcasts import Broadcasts  # both need msgspec
+        from serve.cluster.supervisor import Supervisor
 
         self._engine = Supervisor(config, streaming)
         try:
@@ -34,6 +35,7 @@ class Service:
             self.frontend = Frontend(config, model, tokenizer, capacity)
             self.fingerprint = Fingerprint(config, model, capacity, self._engine.arithmetic)
             self.rollouts = Rollouts(config, model, self._control)
+            self.broadcasts = Broadcasts(config, self.rollouts)
             self.tracker = RequestTracker(self._engine)
             threading.Thread(target=self._poll, name="lockstep-updates", daemon=True).start()
         except BaseException:
@@ -66,6 +68,7 @@ class Service:
         """End the workers. Open requests fail."""
         self._engine.close()
         self.frontend.close()
+        self.broadcasts.close()
         self.rollouts.close()
 
     def _control(self, command: EngineCommand) -> None:

@@ -21,7 +21,8 @@ from serve.api.openai.routes import openai_routes
 from serve.api.operator_routes import operator_routes
 from serve.api.probes import PROBE_PATHS, Lifecycle, probe_routes
 from serve.api.responses.routes import responses_routes
-from serve.api.rollout_routes import rollout_routes
+from serve.api.trainers.control import control_routes
+from serve.api.trainers.generate import generate_routes
 from serve.service import Service
 
 _UNCOUNTED_PATHS = PROBE_PATHS | {"/metrics"}  # a full server still answers them
@@ -70,10 +71,11 @@ class App:
             openai_routes(model, tracker),
             responses_routes(model, tracker, options.api_keys, options.response_store_bytes),
             anthropic_routes(model, tracker),
+            generate_routes(model, service),
         ]
         others = [probe_routes(self.lifecycle), operator_routes(metrics)]
         if options.enable_rollout_control:
-            others.append(rollout_routes(service))
+            others.append(control_routes(service))
         self._routes = _assemble(others, apis, admission.dependencies())
         self.lifecycle.service = service
         return metrics

@@ -42,13 +42,18 @@ class Job:
     add_special_tokens: bool = False
     cache_salt: str | None = None
     priority: int = 0
+    request_id: str | None = None  # by which a job with one prompt can be aborted
+    return_routed_experts: bool = False
 
 
 class JobRequest(Protocol):
     """The validated body of a request to generate, in any API."""
 
-    model: str | None
-    seed: int | None
+    @property
+    def model(self) -> str | None: ...
+
+    @property
+    def seed(self) -> int | None: ...
 
     @property
     def num_sequences(self) -> int:
@@ -99,6 +104,8 @@ class ServedModel:
             seed=seed,
             priority=job.priority,
             turn=job.turn,
+            request_id=job.request_id,
+            return_routed_experts=job.return_routed_experts,
             output_kind="delta" if job.reply.streams else "final",
         )
 

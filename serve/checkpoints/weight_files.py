@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Self
@@ -73,6 +73,7 @@ class WeightFiles:
     files: tuple[WeightFile, ...]  # with no patches either, the weights are dummies
     patches: tuple[WeightFile, ...]  # see `Checkpoint`
     stamp: str  # a hash of their samples
+    parent: str = ""  # the stamp of the weights that differ from these only by the last patch
 
     @classmethod
     def of(cls, files: Iterable[WeightFile], patches: Iterable[WeightFile] = ()) -> Self:
@@ -90,6 +91,10 @@ class WeightFiles:
             return cls.of(_hold(name, copy_remote) for name in names)
         return cls.of(WeightFile(name, name) for name in names)
 
+    def patched(self, patches: Iterable[WeightFile]) -> Self:
+        """With these in place of its own. The last is new, and the others change nothing."""
+        return replace(self.of(self.files, patches), parent=self.stamp)
+
     @property
     def unchanged(self) -> bool:
         """Raises StartupError if they cannot be read, which says nothing of their contents."""
@@ -99,6 +104,11 @@ class WeightFiles:
         """Tells whether this machine's copy of the files is still as it is now."""
         here = self.of(self.files, self.patches)
         return lambda: here.unchanged
+
+
+def memory_file(name: str) -> WeightFile:
+    """An empty file in memory, which this machine's processes can open until it is closed."""
+    return _OpenWeightFile(name, os.memfd_create(name))
 
 
 def _hold(name: str, copy_remote: bool) -> WeightFile:

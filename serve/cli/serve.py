@@ -26,6 +26,10 @@ logger = logging.getLogger(__name__)
 _IDLE_CONNECTIONS = 4096  # allowed beside one for each place in the queue
 _OWN_DESCRIPTORS = 384  # for grammar compilers, and the files of old and new weights
 _STALLED_SECONDS = 120  # a client that takes no bytes for this long loses its place
+_KEYLESS_RISK = (
+    "anyone who can reach the port can then stop generation, replace the weights, load any "
+    "checkpoint that the server can read, and make it connect to any address"
+)
 _PORT = checked(int, lambda port: 0 <= port <= 65535, "from 0 to 65535")
 _BYTES = checked(int, lambda size: size >= 0, "an integer from 0")
 _SECONDS = checked(float, lambda seconds: seconds >= 0, "a number from 0")
@@ -82,16 +86,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="add the routes that pause generation and replace the weights; needs an API key",
     )
+    add(
+        "--allow-keyless-rollout-control",
+        action="store_true",
+        help=f"serve those routes with no key, for trainers that send none; {_KEYLESS_RISK}",
+    )
     add_model_names_flag(parser)
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config, keys = engine_config(arguments), api_keys(arguments.api_key)
-    if arguments.enable_rollout_control and not keys:
-        raise StartupError(
-            "--enable-rollout-control lets clients replace the model, so it needs --api-key."
-        )
+    _check_rollout_control(arguments, has_keys=bool(keys))
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
     with _listen(arguments.host, arguments.port) as listener:
         from serve.api.app import AppOptions
@@ -117,7 +123,9 @@ def run(arguments: argparse.Namespace) -> None:
             HttpServer(listener, options, connections, arguments.shutdown_timeout) as server,
             closing(Service(config)) as service,
         ):
-            if not keys and not ipaddress.ip_address(host).is_loopback:
+            if arguments.allow_keyless_rollout_control:
+                logger.warning("Rollout control has no key: %s.", _KEYLESS_RISK)
+            elif not keys and not ipaddress.ip_address(host).is_loopback:
                 logger.warning("There is no --api-key: anyone who can reach this port is served.")
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             server.serve_model(
@@ -127,6 +135,22 @@ def run(arguments: argparse.Namespace) -> None:
                 f"KV cache: {service.frontend.capacity.tokens:,} tokens, "
                 f"connections: {connections:,})",
             )
+
+
+def _check_rollout_control(arguments: argparse.Namespace, has_keys: bool) -> None:
+    enabled, keyless = arguments.enable_rollout_control, arguments.allow_keyless_rollout_control
+    if enabled and not has_keys and not keyless:
+        raise StartupError(
+            "--enable-rollout-control lets clients replace the model, so it needs --api-key. "
+            "For a trainer that sends no key, see --allow-keyless-rollout-control in --help."
+        )
+    if keyless and not enabled:
+        raise StartupError("--allow-keyless-rollout-control needs --enable-rollout-control too.")
+    if keyless and has_keys:
+        raise StartupError(
+            "--allow-keyless-rollout-control cannot go with a key. Leave out --api-key, and unset "
+            f"{' and '.join(KEY_VARIABLES)}."
+        )
 
 
 def _origins(text: str) -> list[str]:

@@ -10,6 +10,7 @@ from secrets import token_hex
 from typing import Any
 
 import msgspec
+import psutil
 
 _LENGTH = struct.Struct("<Q")
 _HANDSHAKE = struct.Struct("<32sI")  # the secret, and the caller's rank
@@ -43,6 +44,10 @@ class Channel:
         """This machine's address, as the other side reaches it."""
         local = self._socket.family == socket.AF_UNIX
         return "127.0.0.1" if local else self._socket.getsockname()[0]
+
+    def fileno(self) -> int:
+        """For a selector, which sees a message only if none has been read ahead."""
+        return self._socket.fileno()
 
     def send(self, message: object) -> None:
         data = msgspec.msgpack.encode((type(message).__name__, message))
@@ -137,6 +142,13 @@ def connect(address: Address, rank: int) -> socket.socket:
 def listen(host: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family)
+
+
+def interface_of(host: str) -> str:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return name
+    return socket.if_indextoname(1)  # loopback, which answers to more than its own address
 
 
 def _decode_subclass(base: type, fields: dict[str, Any]) -> object:

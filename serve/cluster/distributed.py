@@ -1,20 +1,18 @@
 """Builds a rank's mesh on torch.distributed, with shorter ways where CPUs have them."""
 
 import os
-import socket
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from serve.cluster.channel import Address, Channel, Listener, connect, listen
+from serve.cluster.channel import Address, Channel, Listener, connect, interface_of, listen
 from serve.config import Config
 from serve.kernels.cpu import CpuKernels
 from serve.kernels.protocol import Collectives, Kernels
@@ -39,7 +37,7 @@ def join_mesh(
 ) -> Mesh:
     size, stages = config.tensor_parallel_size, config.pipeline_parallel_size
     stage, rank_in_stage = divmod(rank, size)
-    interface = _interface(host)
+    interface = interface_of(host)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or eth1 would match eth10 too
     backend = "nccl" if kernels.device.type == "cuda" else "gloo"
@@ -121,10 +119,3 @@ class _SocketPipe:
 
     def send(self, x: Tensor) -> None:
         self._after.send_bytes(x.numpy().data)
-
-
-def _interface(host: str) -> str:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
-            return name
-    return socket.if_indextoname(1)  # loopback, which answers to more than its own address

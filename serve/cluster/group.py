@@ -109,6 +109,10 @@ class WorkerGroup:
             stages[-1],
             evicted=[b"".join(parts) for parts in zip(*(r.evicted for r in results), strict=True)],
             expert_tokens=[layer for stage in stages for layer in stage.expert_tokens],
+            routed_experts=[
+                list(map(b"".join, zip(*run, strict=True)))
+                for run in zip(*(stage.routed_experts for stage in stages), strict=True)
+            ],
         )
 
 

@@ -69,8 +69,7 @@ class LocalLauncher:
             for _ in range(config.pipeline_parallel_size):
                 far_ends = []
                 for _ in range(config.tensor_parallel_size):
-                    ours, theirs = map(on_failure.enter_context, socket.socketpair())
-                    _CONNECTIONS.add(ours)
+                    ours, theirs = map(on_failure.enter_context, private_connection())
                     channels.append(Channel(ours))
                     far_ends.append(theirs)
                 stages.append(StageProcesses(far_ends))
@@ -101,7 +100,7 @@ class StageProcesses:
         with shared:
             try:
                 for connection in connections:
-                    self._processes.append(_spawn(connection, shared.fileno()))
+                    self._processes.append(spawn("serve.cluster.rank", connection, shared.fileno()))
             except BaseException:
                 self.kill()
                 self.wait()
@@ -115,12 +114,19 @@ class StageProcesses:
         return [process.wait() for process in self._processes]
 
 
-def _spawn(connection: socket.socket, shared: int) -> subprocess.Popen[bytes]:
+def private_connection() -> tuple[socket.socket, socket.socket]:
+    """This process's end, which no forked child keeps, and the end to `spawn` a process with."""
+    ours, theirs = socket.socketpair()
+    _CONNECTIONS.add(ours)
+    return ours, theirs
+
+
+def spawn(module: str, connection: socket.socket, *files: int) -> subprocess.Popen[bytes]:
     """A fresh interpreter, not multiprocessing, so that scripts need no __main__ guard."""
     with connection:
-        descriptors = connection.fileno(), shared
+        descriptors = connection.fileno(), *files
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "serve.cluster.rank", *map(str, descriptors)],
+            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -73,6 +73,7 @@ class EngineCore:
         self.footprint = footprint or workers.execute(MeasureMemory(self._least_capacity()))
         self.capacity = workers.capacity = self._capacity(self.footprint)
         workers.execute(AllocateCache(self.capacity if state.holds_cache else None))
+        self._has_cache = state.holds_cache
         paced = streaming and not config.max_num_batched_tokens
         pacer = Pacer(self._tokens.paced) if paced else None
         self.engine = Engine(workers, config.enable_prefix_caching, new_drafter, pacer)
@@ -92,7 +93,7 @@ class EngineCore:
                 self._start_afresh(clear_tiers=True)
             case Shutdown():
                 self.engine.paused = True
-                if self._state.holds_cache:
+                if self._has_cache:
                     self.engine.save_kv(self.footprint.block_bytes, self.footprint.page_bytes)
                 self.engine.scheduler.kv.offload.close()
 
@@ -112,8 +113,13 @@ class EngineCore:
         if reload:
             model = new.model if new.holds_weights else None
             self._workers.execute(LoadWeights(model, self.footprint.dtype))
-        if reload or new.holds_cache != old.holds_cache:
-            self._workers.execute(AllocateCache(self.capacity if new.holds_cache else None))
+        # A trainer pauses and sends many buckets. A new cache, and its captures, wait for the last.
+        deferred = new.paused and old.holds_cache and (reload or not self._has_cache)
+        wants_cache = new.holds_cache and not deferred
+        if reload or wants_cache != self._has_cache:
+            self._has_cache = False
+            self._workers.execute(AllocateCache(self.capacity if wants_cache else None))
+            self._has_cache = wants_cache
             self._start_afresh()
         self.engine.paused = new.paused or not new.holds_cache
 

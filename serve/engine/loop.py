@@ -87,7 +87,8 @@ class Engine:
         """Start again with an empty pool. Sequences keep their tokens, and compute them again."""
         self.scheduler.retract()
         for sequence in self.scheduler.waiting:
-            if sequence.prompt_logprobs:  # the weights may be changing
+            sequence.routed_experts = []  # the weights may be changing
+            if sequence.prompt_logprobs:
                 sequence.prompt_logprobs = []
         self.scheduler.kv = self._new_kv(offload)
 

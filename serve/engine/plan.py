@@ -30,6 +30,8 @@ class Plan:
                 step.masks[entry] = sequence.constraint.allowed(sequence.output)
         if sequence.prompt_logprobs is not None and start < len(sequence.request.prompt) - 1:
             step.scored.append(entry)
+        if sequence.request.return_routed_experts:
+            step.routed.append(entry)
         step.slots.append(sequence.slot)
         step.starts.append(start)
         step.counts.append(count)

@@ -48,6 +48,7 @@ class Request:
     output: list[int] = field(default_factory=list)  # from an engine that has since died
     caller: int = 0  # the same for all the prompts and samples of one call; callers take turns
     token_rules: TokenRules | None = None
+    return_routed_experts: bool = False
 
     @property
     def constrained(self) -> bool:
@@ -84,6 +85,8 @@ class Update(NamedTuple):
     queue_seconds: float = 0.0  # from its arrival to its first step
     weight_version: str = "default"
     error: str = ""  # why, if the finish reason is "error"
+    # If wanted, for the positions that came before these tokens and are new; see `StepResult`.
+    routed_experts: list[bytes] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,9 @@ class Scheduler:
             sequence = sequences[entry]
             if sequence.run == runs[entry] and (known := sequence.prompt_logprobs) is not None:
                 known += scores[len(known) - step.starts[entry] :]
+        for entry, experts in zip(step.routed, result.routed_experts, strict=True):
+            if sequences[entry].run == runs[entry]:
+                sequences[entry].note_routed(step.starts[entry], experts)
         updates, row = [], 0
         for entry in step.sampled:
             draft = step.drafts.get(entry, [])
@@ -260,6 +263,7 @@ class Scheduler:
             sequence.queue_seconds,
             self.weight_version,
             _NO_TOKEN_ERROR if reason == "error" else "",
+            sequence.take_routed() if request.return_routed_experts else None,
         )
 
     def _stop(self, sequence: Sequence) -> None:

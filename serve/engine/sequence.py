@@ -29,6 +29,9 @@ class Sequence:
     unannounced: list[int] = field(default_factory=list)  # entries that the workers do not know of
     room: int = 0  # the position up to which its blocks let it compute
     num_published: int = 0  # leading blocks of each table that others may share
+    # If routed experts are wanted: how many positions' have been reported, and those that follow.
+    num_routed: int = 0
+    routed_experts: list[bytes] = field(default_factory=list)
     arrival: float = field(default_factory=time.monotonic)
     # Both are set at its first admission.
     num_cached_tokens: int = 0
@@ -39,7 +42,12 @@ class Sequence:
         """Samples share their prompt's list while they wait: it is copied on admission."""
         tokens = request.prompt + request.output if request.output else request.prompt
         return cls(
-            request, tokens, constraint, [] if request.score_prompt else None, request.priority
+            request,
+            tokens,
+            constraint,
+            [] if request.score_prompt else None,
+            request.priority,
+            num_routed=len(tokens) - 1 if request.output else 0,
         )
 
     @property
@@ -48,5 +56,18 @@ class Sequence:
 
     @property
     def reusable_tokens(self) -> int:
-        """How many leading tokens may come from the cache, since their logits are not needed."""
-        return len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        """How many leading tokens may come from the cache, since only their KV is needed."""
+        most = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        if self.request.return_routed_experts:
+            return min(most, self.num_routed + len(self.routed_experts))
+        return most
+
+    def note_routed(self, start: int, experts: list[bytes]) -> None:
+        """Those of the positions from `start`. One that is computed again keeps its first."""
+        self.routed_experts += experts[self.num_routed + len(self.routed_experts) - start :]
+
+    def take_routed(self) -> list[bytes]:
+        """What is new, up to the last token. Any beyond that are of drafts that were rejected."""
+        taken = self.routed_experts[: len(self.tokens) - 1 - self.num_routed]
+        self.num_routed, self.routed_experts = self.num_routed + len(taken), []
+        return taken

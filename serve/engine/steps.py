@@ -46,6 +46,7 @@ class Step:
     # Indices of entries. A sampled token stays in its slot for the next step to read.
     sampled: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
+    routed: list[int] = field(default_factory=list)  # their tokens' experts are wanted
     # By entry. Drafts are its last tokens, and a token is sampled before each of them too.
     drafts: dict[int, list[int]] = field(default_factory=dict)
     masks: dict[int, bytes] = field(default_factory=dict)  # see `Constraint`
@@ -61,6 +62,8 @@ class StepResult:
     prompt_logprobs: list[list[TokenLogprobs]]
     evicted: list[bytes] = field(default_factory=list)  # the contents of `Step.evictions`
     expert_tokens: list[list[int]] = field(default_factory=list)  # now and then: to add to `Stats`
+    # For each of `Step.routed`, the experts of each of its tokens: [layers, top_k] of int32.
+    routed_experts: list[list[bytes]] = field(default_factory=list)
 
 
 class Executor(Protocol):

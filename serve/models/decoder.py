@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, Self
 from torch import Tensor
 
 from serve.kernels.protocol import Batch, Collectives, Kernels, LayerCache, Norm
+from serve.models.layers.mixture import Mixture, MixtureSpec
+from serve.models.layers.parallel_mixture import ParallelMixtureSpec
 from serve.models.layers.per_layer_embedding import PerLayerEmbedding, load_per_layer_embedding
 from serve.models.layers.vocabulary import Embedding, Head, load_vocabulary
 from serve.models.loader import Loader
@@ -146,6 +148,18 @@ class Decoder:
         """Of each of `layers`, on this rank."""
         needs = self.spec.cache_needs(self.mesh.rank, self.mesh.size)
         return [needs[index] for index in self.layer_indices]
+
+    @property
+    def top_k(self) -> int:
+        """The most experts that a token goes to in any layer of the whole model."""
+        parts = (layer.feed_forward for layer in self.spec.layers)
+        mixtures = (p.mixture if isinstance(p, ParallelMixtureSpec) else p for p in parts)
+        return max((m.router.top_k for m in mixtures if isinstance(m, MixtureSpec)), default=0)
+
+    def routed_experts(self) -> list[Tensor | None]:
+        """For each of `layers` that has experts, the [tokens, top_k] that `forward` last chose."""
+        parts = (layer.feed_forward for layer in self.layers)
+        return [part.latest[0] if isinstance(part, Mixture) else None for part in parts]
 
     def forward(
         self,

@@ -46,6 +46,7 @@ class PrepareOptions:
     turn: Turn | None = None
     output_kind: OutputKind = "cumulative"
     request_id: str | None = None  # for a call with one prompt; by default, each has a number
+    return_routed_experts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +143,9 @@ class Frontend:
             raise RequestError(
                 f"There are {len(prompts):,} prompts but {len(each):,} SamplingParams."
             )
+        parts = (part for layer in self._spec.layers for part in layer.parts)
+        if call.return_routed_experts and not any(part.has_experts for part in parts):
+            raise RequestError("This model has no experts to report.", "return_routed_experts")
         shared: dict[int, _CheckedParams] = {}  # by identity
         for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index, len(prompts)):
@@ -163,7 +167,7 @@ class Frontend:
             if seed is None and call.seed is not None:
                 seed = call.seed + index
             with _naming_prompt(index, count):
-                requests = self._requests(prompt, shared, caller, priority, seed)
+                requests = self._requests(prompt, shared, caller, priority, seed, call)
             name = call.request_id or str(requests[0].id)
             generations.append(
                 Generation(
@@ -185,6 +189,7 @@ class Frontend:
         caller: int,
         priority: int,
         seed: int | None,
+        call: PrepareOptions,
     ) -> list[Request]:
         params, grammar = shared.params, shared.grammar.result() if shared.grammar else None
         ids = [next(self._sequence_ids) for _ in range(params.n)]
@@ -207,6 +212,7 @@ class Frontend:
                 grammar=grammar,
                 token_rules=shared.token_rules,
                 caller=caller,
+                return_routed_experts=call.return_routed_experts,
             )
             for index, id_ in enumerate(ids)
         ]

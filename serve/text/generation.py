@@ -1,10 +1,18 @@
 """Gathers the engine's updates for one prompt into its output."""
 
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import fields
 from typing import Literal
 
 from serve.engine.requests import Request, TokenLogprobs, Update
-from serve.outputs import CompletionOutput, FinishReason, Logprob, Logprobs, RequestOutput
+from serve.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    RoutedOutput,
+)
 from serve.text.detokenizer import Detokenizer
 from serve.text.stop_strings import StoppableText
 from serve.text.tokenizer import Tokenizer
@@ -28,6 +36,7 @@ class Choice:
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
         self._weight_versions: list[tuple[str, int]] = []
+        self._routed_experts: list[bytes] = []
         self._given_characters = self._given_tokens = 0
         self._detokenizer = detokenizer
         thought = turn.thought_tracker() if turn and params.stop else None
@@ -37,6 +46,8 @@ class Choice:
         params, versions = self.request.params, self._weight_versions
         if update.token_ids and (not versions or versions[-1][0] != update.weight_version):
             versions.append((update.weight_version, len(self._token_ids)))
+        if update.routed_experts:
+            self._routed_experts += update.routed_experts
         for index, token in enumerate(update.token_ids):
             self._token_ids.append(token)
             if update.logprobs:
@@ -64,7 +75,7 @@ class Choice:
             self._given_characters, self._given_tokens = len(text), len(self._token_ids)
             if unread:
                 characters, tokens = characters - len(unread.text), tokens - len(unread.token_ids)
-        return CompletionOutput(
+        output = CompletionOutput(
             index=index,
             text=text[characters:],
             token_ids=self._token_ids[tokens:],
@@ -74,6 +85,12 @@ class Choice:
             stop_reason=self._stop_reason,
             weight_versions=self._weight_versions.copy(),
         )
+        if not (self.finish_reason and self._routed_experts):
+            return output
+        # A stop string may have cut the last update short.
+        experts = self._routed_experts[: len(self.request.prompt) + len(self._token_ids) - 1]
+        common = {each.name: getattr(output, each.name) for each in fields(output)}
+        return RoutedOutput(**common, routed_experts=experts)
 
 
 class Generation:

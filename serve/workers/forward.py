@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,13 @@ class Bucket(NamedTuple):
 
     rows: int
     decoding: bool  # whether it serves only runs of one token
+
+
+class _Pass(NamedTuple):
+    """A forward pass that is ready to run, and where it leaves the experts that it chooses."""
+
+    run: Callable[[], Tensor]
+    routed_experts: list[Tensor | None]  # see `Decoder.routed_experts`
 
 
 class _Runs(NamedTuple):
@@ -63,7 +69,8 @@ class Forward:
         self._decode_buckets = sorted(bucket for bucket in buckets if bucket.decoding)
         self._mixed_buckets = sorted(bucket for bucket in buckets if not bucket.decoding)
         self._padding_run = padding_run
-        self._captured: dict[Bucket, Callable[[], Tensor]] = {}
+        self._captured: dict[Bucket, _Pass] = {}
+        self.routed_experts: list[Tensor | None] = []  # of the latest step
         # Inputs stay at fixed addresses, which captured passes read.
         self._residual = residual
         self._token_ids = torch.zeros(len(residual), dtype=torch.int32, device=slots.device)
@@ -87,18 +94,18 @@ class Forward:
         decoding, kept = draws is not None and sum(draws.tolist()) == tokens, counts
         if decoding and (bucket := _smallest(self._decode_buckets, tokens)):
             # Each draft is a sequence of its own, so that its context is split like any other.
-            run = self._replay(bucket, runs._replace(counts=np.ones(tokens, int)))
+            ready = self._replay(bucket, runs._replace(counts=np.ones(tokens, int)))
         elif bucket := _smallest(self._mixed_buckets, tokens):
-            run = self._replay(bucket, runs)
-        elif self._decoder.head and draws is not None and not decoding:
+            ready = self._replay(bucket, runs)
+        elif self._decoder.head and draws is not None and not decoding and not step.routed:
             logit_rows, kept = self._last_tokens(runs, draws), draws
-            run = self._pass(self._stage(runs), logit_rows)
+            ready = self._pass(self._stage(runs), logit_rows)
         else:
-            run = self._pass(self._stage(runs))
+            ready = self._pass(self._stage(runs))
         pipe = self._decoder.mesh.pipe
         if self._decoder.mesh.stage > 0:
             pipe.receive(self._residual[:tokens])
-        hidden = run()
+        hidden, self.routed_experts = ready.run(), ready.routed_experts
         if not self._decoder.head:
             pipe.send(hidden[:tokens])
         return hidden, kept.cumsum()
@@ -106,16 +113,16 @@ class Forward:
     def warm_up(self, bucket: Bucket) -> Tensor:
         """Run only padding, to compile what such a step needs, and to capture it if it is ours."""
         if bucket in self._decode_buckets or bucket in self._mixed_buckets:
-            return self._replay(bucket, _NO_RUNS)()
-        return self._pass(self._stage(_NO_RUNS, bucket))()
+            return self._replay(bucket, _NO_RUNS).run()
+        return self._pass(self._stage(_NO_RUNS, bucket)).run()
 
     def forget_captures(self) -> None:
         self._captured.clear()
 
-    def _replay(self, bucket: Bucket, runs: _Runs) -> Callable[[], Tensor]:
+    def _replay(self, bucket: Bucket, runs: _Runs) -> _Pass:
         if bucket not in self._captured:  # on padding: it may run, and would advance a state twice
             forward = self._pass(self._stage(_NO_RUNS, bucket))
-            self._captured[bucket] = self._kernels.capture(forward)
+            self._captured[bucket] = forward._replace(run=self._kernels.capture(forward.run))
         self._upload(runs, bucket)
         return self._captured[bucket]
 
@@ -152,13 +159,18 @@ class Forward:
         by_group = [replace(batch, block_tables=tables) for tables in self._tables]
         return [state_batch if group == STATE_GROUP else by_group[group] for group in self._groups]
 
-    def _pass(
-        self, batches: Sequence[Batch], logit_rows: LogitRows | None = None
-    ) -> Callable[[], Tensor]:
+    def _pass(self, batches: Sequence[Batch], logit_rows: LogitRows | None = None) -> _Pass:
+        decoder, kernels, caches = self._decoder, self._kernels, self._caches
         residual = self._residual[: len(batches[0].slots)]
-        return partial(
-            self._decoder.forward, self._kernels, batches, self._caches, residual, logit_rows
-        )
+        routed_experts: list[Tensor | None] = []
+
+        def run() -> Tensor:
+            hidden = decoder.forward(kernels, batches, caches, residual, logit_rows)
+            # A capture that holds these tensors writes to them again at each replay.
+            routed_experts[:] = decoder.routed_experts()
+            return hidden
+
+        return _Pass(run, routed_experts)
 
     def _last_tokens(self, runs: _Runs, kept: Ints) -> LogitRows:
         slots, positions, counts, _ = runs

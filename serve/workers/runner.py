@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve.config import LogprobsMode
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.kernels.protocol import CacheShape, Kernels, LayerCache
@@ -18,6 +19,7 @@ from serve.workers.blocks import Blocks, move
 from serve.workers.cache_groups import assign_caches, group_layers
 from serve.workers.forward import Bucket, Forward
 from serve.workers.ragged import Ints, spread
+from serve.workers.routing import download_routing
 from serve.workers.sampler import Sampled, Sampler
 from serve.workers.slots import Slots
 
@@ -32,6 +34,7 @@ class LoadedModel:
     activation_dtype: torch.dtype
     cache_dtype: torch.dtype
     balancer: Balancer | None
+    logprobs_mode: LogprobsMode
 
     @property
     def cache_groups(self) -> list[int]:
@@ -106,7 +109,7 @@ class Runner:
         self._forward = Forward(
             kernels, decoder, caches, groups, self._slots, residual, self._buckets, padding_run
         )
-        self._sampler = Sampler(kernels, decoder, self._slots)
+        self._sampler = Sampler(kernels, decoder, self._slots, model.logprobs_mode)
 
     @torch.inference_mode()
     def submit(self, step: Step) -> Callable[[], StepResult]:
@@ -120,15 +123,18 @@ class Runner:
         for entry, draft in step.drafts.items():
             draws[entry] += len(draft)
         hidden, ends = self._forward(step, slots, starts, counts, None if step.scored else draws)
-        if not self._model.decoder.head:
-            return lambda: StepResult([], {}, [], evicted(), expert_tokens)
+        runs = [range(ends[i] - counts[i], ends[i]) for i in step.routed]
+        decoder, chosen = self._model.decoder, self._forward.routed_experts
+        routed = download_routing(decoder, chosen, runs, self._slots.device)
+        if not decoder.head:
+            return lambda: StepResult([], {}, [], evicted(), expert_tokens, routed())
 
         self._sampler.admit(step.admissions)
         if len(step.sampled) == sum(step.counts) and not step.scored:  # each decodes one token
             samples = self._sampler.sample(
                 hidden, np.arange(len(slots)), slots, starts + 1, step.masks
             )
-            return lambda: StepResult(*samples(), [], evicted(), expert_tokens)
+            return lambda: StepResult(*samples(), [], evicted(), expert_tokens, routed())
 
         scores = [
             self._sampler.score(
@@ -137,7 +143,9 @@ class Runner:
             for i in step.scored
         ]
         samples = self._sample(step, hidden, slots, ends, starts + counts, draws)
-        return lambda: StepResult(*samples(), [wait() for wait in scores], evicted(), expert_tokens)
+        return lambda: StepResult(
+            *samples(), [wait() for wait in scores], evicted(), expert_tokens, routed()
+        )
 
     def warm_up(self) -> None:
         """Compile and capture all that steps will need. Later captures reuse the first's memory."""

@@ -1,7 +1,7 @@
 """From hidden states to tokens and logprobs, for a whole step at once.
 
 Sampling keeps no state: the noise is a hash of the seed and the position, so a token comes out
-the same whenever and wherever it is drawn. Logprobs are the model's own, before any adjustment.
+the same whenever and wherever it is drawn.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from serve.config import LogprobsMode
 from serve.engine.requests import TokenLogprobs
 from serve.engine.steps import NewSequence
 from serve.kernels.protocol import Draws, Kernels
 from serve.models.decoder import Decoder
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams
 from serve.workers.adjustments import BiasTable, PenaltyTable, apply_masks
+from serve.workers.filters import processed_logits
 from serve.workers.ragged import Ints
 from serve.workers.slots import Slots
 from serve.workers.transfer import download, upload
@@ -48,12 +50,22 @@ Sampled = Callable[[], tuple[list[int], dict[int, TokenLogprobs]]]
 class _Selection:
     """The settings of the slots that a step samples, one row for each draw."""
 
-    def __init__(self, table: NDArray[np.void], slots: Ints, device: torch.device) -> None:
+    def __init__(
+        self, table: NDArray[np.void], slots: Ints, vocabulary: int, device: torch.device
+    ) -> None:
         settings = self.settings = table[slots]
         self.key = slots.tobytes()
         self.greedy = not settings["temperature"].any()
         # The rows that want logprobs, and those whose logits are adjusted.
         self.asking = (settings["logprobs"] != _NO_LOGPROBS).nonzero()[0]
+        asking = settings[self.asking]
+        self.asking_filtered = bool(
+            (
+                ((asking["top_k"] > 0) & (asking["top_k"] < vocabulary))
+                | (asking["top_p"] < 1)
+                | (asking["min_p"] > 0)
+            ).any()
+        )
         self.biased = settings["biased"].nonzero()[0]
         self.penalized = settings["penalized"].nonzero()[0]
         self.at_slots, self.at_asking, self.no_noise, *self.filters = upload(
@@ -71,8 +83,11 @@ class Sampler:
     Its methods only start work on the device, and return a function that waits for it.
     """
 
-    def __init__(self, kernels: Kernels, decoder: Decoder, slots: Slots) -> None:
+    def __init__(
+        self, kernels: Kernels, decoder: Decoder, slots: Slots, mode: LogprobsMode
+    ) -> None:
         self._decoder, self._kernels, self._slots = decoder, kernels, slots
+        self._processed, self._as_logits = mode.startswith("processed"), mode.endswith("logits")
         count, vocab_size = len(slots.tokens), decoder.spec.vocab_size
         self._settings = np.zeros(count, _SETTINGS)
         self._biases = BiasTable(kernels, count, vocab_size, slots.device)
@@ -100,7 +115,9 @@ class Sampler:
         if len(rows) < hidden.shape[0]:
             hidden = hidden.index_select(0, *upload(device, rows))
         logits, asking = self._logits(hidden), chosen.asking
-        unadjusted = logits.index_select(0, chosen.at_asking) if len(asking) else logits
+        reported = logits
+        if len(asking) and not self._processed:
+            reported = logits.index_select(0, chosen.at_asking)
         for some, table in (chosen.biased, self._biases), (chosen.penalized, self._penalties):
             if len(some):
                 table.apply(logits, some, slots[some], lengths[some])
@@ -114,7 +131,11 @@ class Sampler:
         if not len(asking):
             return lambda: (get_drawn()[0], {})
         counts = chosen.settings["logprobs"][asking].tolist()
-        get_logprobs = self._logprobs(unadjusted, drawn[chosen.at_asking].clamp(min=0), counts)
+        tokens = drawn[chosen.at_asking].clamp(min=0)
+        if self._processed:
+            adjusted, *settings = (t[chosen.at_asking] for t in (logits, *chosen.filters))
+            reported = processed_logits(adjusted, tokens, settings, chosen.asking_filtered)
+        get_logprobs = self._logprobs(reported, tokens, counts)
         return lambda: (get_drawn()[0], dict(zip(asking.tolist(), get_logprobs(), strict=True)))
 
     def score(self, hidden: Tensor, slot: int, start: int) -> Callable[[], list[TokenLogprobs]]:
@@ -176,7 +197,8 @@ class Sampler:
     def _select(self, slots: Ints) -> _Selection:
         """Most steps sample the same slots as the one before."""
         if not self._selection or self._selection.key != slots.tobytes():
-            self._selection = _Selection(self._settings, slots, self._slots.device)
+            vocabulary = self._decoder.spec.vocab_size
+            self._selection = _Selection(self._settings, slots, vocabulary, self._slots.device)
         return self._selection
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -186,8 +208,9 @@ class Sampler:
         self, logits: Tensor, tokens: Tensor, counts: list[int]
     ) -> Callable[[], list[TokenLogprobs]]:
         top = self._kernels.logprobs(logits, tokens, min(max(counts), logits.shape[1]))
+        values = logits.gather(1, top.token_ids.long()) if self._as_logits else top.logprobs
         # Whatever the logits were, the result must survive as strict JSON.
-        finite = torch.nan_to_num(top.logprobs, nan=-9999.0, neginf=-9999.0)
+        finite = torch.nan_to_num(values, nan=-9999.0, neginf=-9999.0)
         wait = download([top.token_ids, finite, top.ranks])
         return lambda: [
             TokenLogprobs(ids[: 1 + count], values[: 1 + count], rank)

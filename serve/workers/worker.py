@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from serve.checkpoints.source import TensorSource
 from serve.config import Config
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
@@ -14,8 +15,9 @@ from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
 from serve.models.decoder import Decoder
 from serve.models.description import ModelDescription
-from serve.models.loader import Loader
+from serve.models.loader import Loader, Packer
 from serve.models.mesh import Mesh
+from serve.models.sources import open_source
 from serve.workers.balancer import Balancer
 from serve.workers.memory import Demand, Memory
 from serve.workers.protocol import (
@@ -26,6 +28,7 @@ from serve.workers.protocol import (
     ValidateWeights,
     WorkerCommand,
 )
+from serve.workers.repacking import ReusingPacker, patched_names
 from serve.workers.runner import LoadedModel, Runner
 
 # With these, drafts and snapshots never run short of pages. See `StateCache`.
@@ -45,6 +48,7 @@ class Worker:
         self._config, self._kernels, self._mesh = config, kernels, mesh
         self._memory = Memory(config, kernels.device, local_ranks)
         self._model: LoadedModel | None = None
+        self._packed: tuple[str, ReusingPacker] | None = None  # with the stamp of those weights
         self._runner: Runner | None = None
         self._footprint = Footprint()
 
@@ -69,8 +73,10 @@ class Worker:
             case ValidateWeights(model, dtype):
                 Decoder.load(model.spec, Loader.dry_run(model, self._config, self._mesh, dtype))
             case LoadWeights(model, dtype):
-                self._drop(weights=True)
-                self._model = self._load(model, dtype) if model else None
+                if model:
+                    self._model = self._load(model, dtype)
+                else:
+                    self._drop(weights=True)
             case MeasureMemory(capacity):
                 return self._measure(capacity)
             case AllocateCache(capacity):
@@ -80,18 +86,34 @@ class Worker:
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
         config, kernels = self._config, self._kernels
-        loader = Loader(model, config, self._mesh, kernels, precision)
+        source, reusing = open_source(model), ReusingPacker(kernels)
+        is_partial = self._hand_over(model, source, reusing)
+        self._drop(weights=True)
+        # Experts that move must be freed, and so cannot be kept for the next update.
+        packer: Packer = kernels if config.enable_eplb else reusing
+        loader = Loader(model, config, self._mesh, packer, precision, source)
         dtype = loader.dtype
         cache_dtype = self._cache_dtype(dtype)
         bits = loader.bits + 0.5 if loader.bits else kernels.weight_bits(dtype)
         bits = loader.source.bits or bits
-        self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
+        if not is_partial:
+            self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
         decoder = Decoder.load(model.spec, loader)
+        reusing.finish()
+        self._packed = None if config.enable_eplb else (model.weights.stamp, reusing)
         balancer = None
         if config.enable_eplb:
             balancer = Balancer(decoder, loader, model.weights.watch())
         activations = kernels.activation_dtype(dtype)
-        loaded = LoadedModel(kernels, decoder, model.max_length, activations, cache_dtype, balancer)
+        loaded = LoadedModel(
+            kernels,
+            decoder,
+            model.max_length,
+            activations,
+            cache_dtype,
+            balancer,
+            config.logprobs_mode,
+        )
         weight_type = config.quantization or _name(dtype)
         arithmetic = f"{kernels.name}, {weight_type} weights, {_name(cache_dtype)} KV"
         _, kv, states = loaded.new_caches(1, config.block_size, pages=0)
@@ -99,6 +121,14 @@ class Worker:
             0, kv.block_bytes, _name(dtype), arithmetic, page_bytes=states.block_bytes
         )
         return loaded
+
+    def _hand_over(self, model: ModelDescription, source: TensorSource, to: ReusingPacker) -> bool:
+        """If these weights are the present ones and a patch, pass on what the patch leaves."""
+        if not self._packed or self._packed[0] != model.weights.parent:
+            return False
+        if changed := patched_names(model, source):
+            to.inherit(self._packed[1], changed)
+        return bool(changed)
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype
@@ -136,7 +166,7 @@ class Worker:
     def _drop(self, weights: bool) -> None:
         self._runner = None
         if weights:
-            self._model = None
+            self._model = self._packed = None
         if self.on_gpu:
             gc.collect()
             torch.cuda.empty_cache()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from serve.errors import StartupError
@@ -136,6 +136,7 @@ class Mixture:
     shared: MLP | None
     shared_gate: Linear | None
     token_counts: Tensor | None = None  # [experts]: if given, counts the tokens routed to each
+    latest: list[Tensor] = field(default_factory=list)  # the experts that its last call chose
 
     def __call__(self, kernels: Kernels, x: Tensor, collectives: Collectives) -> Tensor:
         out = self.mix(kernels, x, self.route(kernels, x))
@@ -151,6 +152,7 @@ class Mixture:
         # Corrected routers are trained with float32 logits.
         product = kernels.logits if self.spec.router.corrected else kernels.linear
         routing = kernels.route(product(x, self.gate), self.router)
+        self.latest[:] = [routing.experts]
         if self.token_counts is not None:
             kernels.tally(routing, self.token_counts)
         return routing

@@ -1,0 +1,114 @@
+"""Lets a partial weight update pack only the matrices that it changes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any, TypeVar, cast
+
+from safetensors import safe_open
+from torch import Tensor
+
+from serve.checkpoints.source import TensorSource
+from serve.errors import explained
+from serve.kernels.activation import Activation
+from serve.kernels.protocol import ExpertBiases, Experts, Linear, Weight
+from serve.kernels.stored import parts_of
+from serve.models.description import ModelDescription
+from serve.models.families import FAMILIES
+from serve.models.loader import Packer
+
+T = TypeVar("T")
+
+# A change within one of these reaches all its matrices: equalization moves factors between those
+# of an attention, and experts are packed together.
+_COUPLED = ".self_attn.", ".experts."
+
+
+@dataclass(frozen=True, slots=True)
+class _Packed:
+    """What a back end made of some matrices, and what else decides whether it still holds."""
+
+    result: Any
+    modules: Set[str]
+    biases: list[Tensor]
+
+
+class ReusingPacker:
+    """A packer for one load, which notes what it packs and can take over that of the load before.
+
+    A matrix is known by its tensors' names, so its source must be as lazy as a `StoredWeight`.
+    """
+
+    def __init__(self, packer: Packer) -> None:
+        self.device = packer.device
+        self._packer = packer
+        self._packed: dict[object, _Packed] = {}
+        self._inherited: dict[object, _Packed] = {}
+        self._calls: Counter[object] = Counter()  # one tensor may be cut into several matrices
+
+    def inherit(self, earlier: "ReusingPacker", changed: Iterable[str]) -> None:
+        """Take what the `changed` tensors have no part in. The rest is let go of at once."""
+        stale = {
+            module for name in changed for module in accumulate(name.split("."), "{}.{}".format)
+        }
+        self._inherited = {k: p for k, p in earlier._packed.items() if not p.modules & stale}
+        earlier._packed.clear()
+
+    def finish(self) -> None:
+        """Let go of what this load had no use for, such as a head that is now tied."""
+        self._inherited.clear()
+
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None
+    ) -> Linear:
+        pack = partial(self._packer.pack_linear, weight, bias, activation)
+        return self._reuse_or(pack, [weight], [] if bias is None else [bias])
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
+        return self._packer.pack_heads(weights)  # they are computed, and have no names
+
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> Experts:
+        gate_ups, downs = list(gate_ups), list(downs)
+        pack = partial(self._packer.pack_experts, gate_ups, downs, activation, biases)
+        return self._reuse_or(pack, gate_ups + downs, biases or [])
+
+    def _reuse_or(
+        self, pack: Callable[[], T], weights: Sequence[Weight], biases: Sequence[Tensor]
+    ) -> T:
+        parts = [part for weight in weights for part in parts_of(weight)]
+        if not all(part.name for part in parts):
+            return pack()
+        identity = tuple((part.name, part.shape, part.dtype, part.round_to) for part in parts)
+        self._calls[identity] += 1
+        key = identity, self._calls[identity]
+        packed = self._inherited.pop(key, None)
+        if not packed or not all(map(Tensor.equal, packed.biases, biases)):
+            modules = {_module(part.name) for part in parts}
+            packed = _Packed(pack(), modules, [bias.clone() for bias in biases])
+        self._packed[key] = packed
+        return cast(T, packed.result)
+
+
+def patched_names(model: ModelDescription, source: TensorSource) -> list[str] | None:
+    """The tensors of the newest patch, as the loader calls them. None if that is not certain."""
+    patch, renames = model.weights.patches[-1], FAMILIES[model.spec.family].renames.items()
+    with explained(f"Cannot read {patch}"):
+        stored = safe_open(patch.path, "pt").keys()
+    names = [reduce(lambda name, pair: name.replace(*pair), renames, each) for each in stored]
+    return names if all(name in source for name in names) else None
+
+
+def _module(name: str) -> str:
+    """How the names start of all the tensors that go into this matrix, such as its scales."""
+    for coupled in _COUPLED:
+        if coupled in name:
+            return name.partition(coupled)[0] + coupled[:-1]
+    return name.rpartition(".")[0]
