@@ -72,6 +72,15 @@ def test_any_family_may_be_updated_a_few_tensors_at_a_time(tmp_path, case):
     assert generate(llm) == generate(LLM(end))
 
 
+def test_a_matrix_that_is_not_finite_is_refused(tiny):
+    llm, name = LLM(tiny), f"{LAYER}.mlp.up_proj.weight"
+    before, values = generate(llm), torch.ones(107, 72)
+    values[-1, -1] = torch.nan
+    with pytest.raises(ValueError, match=f"{name} holds NaN"):
+        llm.update_weights_from_tensor({name: values})
+    assert generate(llm) == before
+
+
 def test_patches_that_overlap_do_not_pile_up(tiny, tmp_path):
     """Each update leaves one tensor of the one before it in use."""
     end, llm = shaken_copy(tiny, tmp_path / "end"), LLM(tiny)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from serve.checkpoints.weight_files import WeightFile, memory_file
-from serve.errors import StartupError
+from serve.errors import StartupError, explained
 
 # PyTorch's name: that of safetensors, and the bytes of an element
 _TYPES = {
@@ -23,11 +23,14 @@ _TYPES = {
     "float32": ("F32", 4),
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
     "uint8": ("U8", 1),
     "int8": ("I8", 1),
+    "int16": ("I16", 2),
     "int32": ("I32", 4),
     "int64": ("I64", 8),
 }
+_LENGTH = struct.Struct("<Q")  # of the header
 _COPIED_AT_ONCE = 2**24  # bytes
 
 
@@ -130,6 +133,11 @@ class Patches:
         return WeightFile(path, path)
 
 
+def tensor_names(patch: WeightFile) -> list[str]:
+    with explained(f"Cannot read {patch}"), open(patch, "rb") as file:
+        return list(json.loads(file.read(*_LENGTH.unpack(file.read(_LENGTH.size)))))
+
+
 def total_size(tensors: Iterable[TensorInfo]) -> int:
     return sum(tensor.size for tensor in tensors)
 
@@ -146,7 +154,7 @@ def _layout(tensors: Sequence[TensorInfo]) -> tuple[bytes, dict[TensorInfo, int]
     }
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
-    header = struct.pack("<Q", len(text)) + text
+    header = _LENGTH.pack(len(text)) + text
     return header, {tensor: len(header) + start for tensor, (start, _) in spans.items()}
 
 

@@ -157,9 +157,9 @@ class Decoder:
         return max((m.router.top_k for m in mixtures if isinstance(m, MixtureSpec)), default=0)
 
     def routed_experts(self) -> list[Tensor | None]:
-        """For each of `layers` that has experts, the [tokens, top_k] that `forward` last chose."""
+        """For each of `layers` that has experts, the [tokens, top_k] of one call of `forward`."""
         parts = (layer.feed_forward for layer in self.layers)
-        return [part.latest[0] if isinstance(part, Mixture) else None for part in parts]
+        return [part.latest.pop() if isinstance(part, Mixture) else None for part in parts]
 
     def forward(
         self,

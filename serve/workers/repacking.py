@@ -1,17 +1,17 @@
-"""Lets a partial weight update pack only the matrices that it changes."""
+"""Lets a partial weight update check and pack only the matrices that it changes."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar, cast
 
-from safetensors import safe_open
+import torch
 from torch import Tensor
 
+from serve.checkpoints.patches import tensor_names
 from serve.checkpoints.source import TensorSource
-from serve.errors import explained
 from serve.kernels.activation import Activation
 from serve.kernels.protocol import ExpertBiases, Experts, Linear, Weight
 from serve.kernels.stored import parts_of
@@ -48,11 +48,8 @@ class ReusingPacker:
         self._inherited: dict[object, _Packed] = {}
         self._calls: Counter[object] = Counter()  # one tensor may be cut into several matrices
 
-    def inherit(self, earlier: "ReusingPacker", changed: Iterable[str]) -> None:
-        """Take what the `changed` tensors have no part in. The rest is let go of at once."""
-        stale = {
-            module for name in changed for module in accumulate(name.split("."), "{}.{}".format)
-        }
+    def inherit(self, earlier: "ReusingPacker", stale: Set[str]) -> None:
+        """Take what the `stale` modules have no part in. The rest is let go of at once."""
         self._inherited = {k: p for k, p in earlier._packed.items() if not p.modules & stale}
         earlier._packed.clear()
 
@@ -97,13 +94,49 @@ class ReusingPacker:
         return cast(T, packed.result)
 
 
-def patched_names(model: ModelDescription, source: TensorSource) -> list[str] | None:
-    """The tensors of the newest patch, as the loader calls them. None if that is not certain."""
-    patch, renames = model.weights.patches[-1], FAMILIES[model.spec.family].renames.items()
-    with explained(f"Cannot read {patch}"):
-        stored = safe_open(patch.path, "pt").keys()
-    names = [reduce(lambda name, pair: name.replace(*pair), renames, each) for each in stored]
-    return names if all(name in source for name in names) else None
+class PatchReader:
+    """A packer that keeps nothing. It reads the matrices of some modules, so they are checked."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, modules: Set[str]) -> None:
+        self._modules = modules
+
+    def pack_linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None
+    ) -> Linear:
+        for part in parts_of(weight):
+            if not part.name or _module(part.name) in self._modules:
+                for rows in part.spans():
+                    part.read(rows)
+        return Linear(None)
+
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
+        return ()
+
+    def pack_experts(
+        self,
+        gate_ups: Iterable[Weight],
+        downs: Iterable[Weight],
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> Experts:
+        for weight in chain(gate_ups, downs):
+            self.pack_linear(weight, None, None)
+        return Experts(None)
+
+
+def patched_modules(model: ModelDescription, source: TensorSource) -> Set[str]:
+    """The modules that have a tensor in the newest patch. There are none if that is not certain."""
+    if not model.weights.parent:
+        return set()
+    renames, modules = FAMILIES[model.spec.family].renames.items(), set[str]()
+    for stored in tensor_names(model.weights.patches[-1]):
+        name = reduce(lambda text, pair: text.replace(*pair), renames, stored)
+        if name not in source and f"{name.rpartition('.')[0]}.weight" not in source:
+            return set()  # the reader has another name for it
+        modules.update(accumulate(name.split("."), "{}.{}".format))
+    return modules
 
 
 def _module(name: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from serve.checkpoints.source import TensorSource
+from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
@@ -28,7 +28,7 @@ from serve.workers.protocol import (
     ValidateWeights,
     WorkerCommand,
 )
-from serve.workers.repacking import ReusingPacker, patched_names
+from serve.workers.repacking import PatchReader, ReusingPacker, patched_modules
 from serve.workers.runner import LoadedModel, Runner
 
 # With these, drafts and snapshots never run short of pages. See `StateCache`.
@@ -71,7 +71,7 @@ class Worker:
     def _execute(self, command: WorkerCommand) -> Footprint:
         match command:
             case ValidateWeights(model, dtype):
-                Decoder.load(model.spec, Loader.dry_run(model, self._config, self._mesh, dtype))
+                Decoder.load(model.spec, self._dry_run(model, dtype))
             case LoadWeights(model, dtype):
                 if model:
                     self._model = self._load(model, dtype)
@@ -83,6 +83,18 @@ class Worker:
                 self._drop(weights=False)
                 self._runner = self._start_runner(capacity) if capacity else None
         return self._footprint
+
+    def _dry_run(self, model: ModelDescription, dtype: str) -> Loader:
+        """Of weights that are patched, only the patch is new and needs reading."""
+        if model.weights.parent:
+            source = open_source(model, finite_as=FLOAT_TYPES[dtype])
+            if modules := patched_modules(model, source):
+                model, config = (
+                    replace(model, max_length=1),
+                    replace(self._config, quantization=None),
+                )
+                return Loader(model, config, self._mesh, PatchReader(modules), "auto", source)
+        return Loader.dry_run(model, self._config, self._mesh, dtype)
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
         config, kernels = self._config, self._kernels
@@ -126,9 +138,9 @@ class Worker:
         """If these weights are the present ones and a patch, pass on what the patch leaves."""
         if not self._packed or self._packed[0] != model.weights.parent:
             return False
-        if changed := patched_names(model, source):
-            to.inherit(self._packed[1], changed)
-        return bool(changed)
+        if stale := patched_modules(model, source):
+            to.inherit(self._packed[1], stale)
+        return bool(stale)
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from serve import LLM, SamplingParams
+from serve import LLM, SamplingParams, cli
 from tests.checkpoints import (
     load_oracle,
     oracle_logprobs,
@@ -215,6 +215,15 @@ def test_a_group_that_cannot_work_is_refused_at_once(server):
     group |= {"rank_offset": 1, "world_size": 2}
     for change, message in [({"world_size": 1}, "takes 1 rank"), ({"pp_rank": 1}, "1 stage")]:
         assert message in post(server, "/init_weights_update_group", **group | change).text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(KEYLESS[1:], "needs --enable-rollout"), ((*KEYLESS, "--api-key=k"), "cannot go with a key")],
+)
+def test_the_keyless_flag_means_one_thing(model, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["serve", str(model), "--port=0", *flags])
 
 
 def assert_routed_as_the_oracle(server, folder):
