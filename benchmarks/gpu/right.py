@@ -5,6 +5,13 @@ import sys
 
 from benchmarks.gpu.parts import Part, argument_parser, python, run
 
+_ENCODINGS = {
+    "plain blocks": "_0 or _1",
+    "K-quants": "_k",
+    "GPTQ": "gptq",
+    "other encodings": "not (_0 or _1 or _k or gptq)",
+}
+_REPEATED = "q8_0", "q4_0", "q5_k", "nvfp4", "gptq", "fp8"
 # Most of a suite's time goes to compiling, so they are cut up to use the cores. (file, selection)
 SUITES = {
     "products": ("test_conformance", "triton and test_linear"),
@@ -15,13 +22,14 @@ SUITES = {
     "activations and routers": ("test_feed_forward", "triton"),
     "recurrence": ("test_recurrence", "triton"),
     "sampling": ("test_sampling", "triton"),
+    **{name: ("test_encodings", f"triton and ({chosen})") for name, chosen in _ENCODINGS.items()},
+    "16-bit encodings": ("test_triton", "each_encoding"),
     "16-bit products": ("test_triton", "product"),
-    "16-bit attention": ("test_triton", "not product"),
+    "16-bit attention": ("test_triton", "not (product or each_encoding)"),
     "models": ("test_triton_models", "not bfloat16"),
     "bfloat16 against transformers": ("test_triton_models", "bfloat16"),
     "graphs": ("test_cuda", "not repeats"),
-    "int8 repeats": ("test_cuda", "repeats and int8"),
-    "int4 repeats": ("test_cuda", "repeats and int4"),
+    **{f"{name} repeats": ("test_cuda", f"repeats and {name}") for name in _REPEATED},
 }
 FAMILIES = {
     "Gemma and gpt-oss": "gemma or gpt_oss",
@@ -33,6 +41,7 @@ SANITIZED = {
         "test_triton",
         "bfloat16 and (products_in_16_bits or attention_in_16_bits) or different_filters",
     ),
+    "encodings": ("test_triton", "own_order or as_a_table or each_encoding and q5_k"),
     "recurrence": ("test_recurrence", "triton and cut"),
 }
 

@@ -94,6 +94,7 @@ def inspect(cubin):
         "loops": len(inner),
         "spills": sum(count(loop, "STL", "LDL") for loop in inner),
         "integer_conversions": sum(count(loop, "I2F") for loop in inner),
+        "shared_stores": sum(count(loop, "STS") for loop in inner),
         "prefetches": all(map(prefetches, inner)),
         "instructions": max(map(len, inner), default=0),
     }

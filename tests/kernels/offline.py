@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that is not there.
 
-    python -m tests.kernels.offline CAPABILITY... [--thorough] [--machine-code]
+    python -m tests.kernels.offline CAPABILITY... [--thorough] [--machine-code] [--encodings ...]
 
 The back end runs on tensors with no memory, and Triton's own dispatcher says which variants their
 launchers ask for. Prints a line of JSON for each. It needs a process of its own, because Triton
@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource, make_backend
 
+from serve.kernels import stored
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
@@ -37,13 +38,16 @@ from serve.kernels.protocol import (
     Scan,
     StatePages,
 )
-from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.triton import TritonKernels, gpu_tiling
 from tests.kernels import machine_code
+from tests.kernels.encodings import ENCODINGS
 
 TENSOR_CORE_KERNELS = "_attention", "_product", "_grouped_product"
 MAX_TOKENS = 8192
 HIDDEN, INNER, VOCABULARY, EXPERTS, CONTEXT = 2048, 768, 49_155, 60, 131_072
+OWN = "q4_0", "q8_0"  # the encodings of `--quantization`
+TELLING = "q3_k", "gptq-act-order"  # narrow planes and short groups; zero points and an order
+UNALIGNED = "unaligned"  # a shard that begins at an odd input, and so has factors for each weight
 
 
 @dataclass(frozen=True)
@@ -53,26 +57,75 @@ class Setup:
     dtype: torch.dtype
     batch_invariant: bool = False
     cache: torch.dtype | None = None
-    bits: int | None = None
+    encoding: str | None = None
     heads: tuple[int, int, int] = 32, 8, 128  # query heads, KV heads, head size
 
 
 def setups(thorough):
     """Weights bear on the products and the cache on attention, so the two can vary together."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        storage = [(None, None), (torch.int8, 4), (torch.float32, 8)]
+        storage = [(None, None), (torch.int8, "q4_0"), (torch.float32, "q8_0")]
         if dtype != torch.bfloat16 and not thorough:  # float16 has its tiles, and float32 only one
             yield Setup(dtype, cache=dtype)
             continue
-        for invariant, (cache, bits) in itertools.product((False, True), storage):
-            yield Setup(dtype, invariant, cache, bits)
+        for invariant, (cache, encoding) in itertools.product((False, True), storage):
+            yield Setup(dtype, invariant, cache, encoding)
     for heads in [(9, 3, 64), (32, 32, 96), (8, 1, 256)] if thorough else [(7, 1, 160)]:
         for invariant in (False, True):
             yield Setup(torch.bfloat16, invariant, heads=heads)
+    for name in [*ENCODINGS, UNALIGNED] if thorough else TELLING:
+        if name not in OWN:
+            yield Setup(torch.bfloat16, encoding=name)
+    for name in TELLING * thorough:
+        yield from (Setup(dtype, True, encoding=name) for dtype in (torch.half, torch.float))
 
 
 def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def weight_for(setup, outputs, inputs):
+    """Its rows are all the same memory."""
+    if not setup.encoding:
+        return empty(outputs, inputs, dtype=setup.dtype)
+    if setup.encoding == UNALIGNED:
+        row = ENCODINGS["q4_k"].random(1, inputs + 1).cut(1, inputs + 1)
+    else:
+        row = ENCODINGS[setup.encoding].random(1, inputs)
+    rows = {name: each.expand(outputs, *each.shape[1:]) for name, each in row.by_row.items()}
+    return replace(row, dtype=setup.dtype, **rows)
+
+
+def kernels_for(setup, capability):
+    return TritonKernels(torch.device("meta"), gpu_tiling(capability, 108), setup.batch_invariant)
+
+
+class Products:
+    """Calls the kernels that read weights. Unless thorough, only one product in one tile."""
+
+    def __init__(self, setup, capability, thorough):
+        self.dtype, self.thorough = setup.dtype, thorough
+        self.kernels = kernels = kernels_for(setup, capability)
+        gate_up, down = weight_for(setup, 2 * INNER, HIDDEN), weight_for(setup, HIDDEN, INNER)
+        self.dense = kernels.pack_linear(gate_up, None, SWIGLU if thorough else None)
+        self.table = kernels.pack_linear(down, None)
+        self.experts = kernels.pack_experts([gate_up] * 2, [down] * 2)
+
+    def step(self, tokens):
+        kernels, x = self.kernels, empty(tokens, HIDDEN, dtype=self.dtype)
+        kernels.linear(x, self.dense)
+        if self.thorough and tokens <= 8:
+            kernels.embed(empty(tokens), self.table, 0, 1.0)
+            routing = kernels.route(x.new_empty(tokens, 2), Router(1, True))
+            kernels.experts(x, self.experts, routing, empty(2))
+
+    def warm_up(self):
+        for power in range(MAX_TOKENS.bit_length() if self.thorough else 1):
+            self.step(2**power)
+
+    def serve(self):
+        for tokens in (7, 33, 497) if self.thorough else (7,):
+            self.step(tokens)
 
 
 class Model:
@@ -80,9 +133,8 @@ class Model:
 
     def __init__(self, setup, capability, thorough):
         self.setup, self.thorough = setup, thorough
-        self.kernels = kernels = TritonKernels(
-            torch.device("meta"), gpu_tiling(capability, 108), setup.batch_invariant
-        )
+        self.kernels = kernels = kernels_for(setup, capability)
+        self.weight = partial(weight_for, setup)
         heads, kv_heads, size = setup.heads
         self.qkv_width = (heads + 2 * kv_heads) * size
         bias = empty(2 * INNER, dtype=setup.dtype)
@@ -101,13 +153,6 @@ class Model:
         self.absorb = kernels.pack_heads([self.weight(512, 128)] * 128)
         cache_dtype = setup.cache or kernels.cache_dtypes(setup.dtype)[0]
         self.cache = kernels.new_cache(CacheShape(2**18, 16, kv_heads, size, cache_dtype))
-
-    def weight(self, outputs, inputs):
-        if not self.setup.bits:
-            return empty(outputs, inputs, dtype=self.setup.dtype)
-        codes = empty(outputs, inputs, dtype=torch.int8)
-        scales = empty(outputs, inputs // GROUP_SIZE, dtype=torch.float16)
-        return Quantized(codes, scales, self.setup.bits, self.setup.dtype)
 
     def step(self, tokens, sequences, window=None, pinned=0, top=0):
         kernels, ids, size = self.kernels, empty(tokens), self.setup.heads[2]
@@ -250,10 +295,11 @@ def build(function, request, target, assemble):
     return module.get_int_attr("ttg.shared"), code
 
 
-def variants(gpu, thorough):
+def variants(gpu, thorough, encodings):
     """Each variant with the first setup that needs it, and whether the warm-up reaches it."""
-    for setup in setups(thorough):
-        model, known = Model(setup, gpu.target.arch, thorough), set(gpu.variants)
+    for setup in [Setup(torch.bfloat16, encoding=name) for name in encodings] or setups(thorough):
+        caller = Model if setup.encoding in (None, *OWN) and not encodings else Products
+        model, known = caller(setup, gpu.target.arch, thorough), set(gpu.variants)
         model.warm_up()
         warm = set(gpu.variants)
         model.serve()
@@ -262,10 +308,10 @@ def variants(gpu, thorough):
         )
 
 
-def survey(capability, thorough, built):
+def survey(capability, thorough, encodings, built):
     """A report on each variant. Unless thorough, one of each tensor-core kernel is assembled."""
     gpu, unassembled = AbsentGpu(capability), set(TENSOR_CORE_KERNELS)
-    for name, key, setup, warmed_up in variants(gpu, thorough):
+    for name, key, setup, warmed_up in variants(gpu, thorough, encodings):
         assemble = thorough or name in unassembled
         unassembled.discard(name)
         # Short of the assembler, Triton treats these kernels alike within a generation.
@@ -286,22 +332,22 @@ def survey(capability, thorough, built):
         }
 
 
-def scan(capability, thorough):
+def scan(capability, thorough, encodings):
     """The findings in each tensor-core kernel. Unless thorough, only in those whose operands pass
     through registers, in bfloat16: attention of the usual widths, and quantized products."""
     gpu = AbsentGpu(capability)
-    for name, key, setup, _ in variants(gpu, thorough):
+    for name, key, setup, _ in variants(gpu, thorough, encodings):
         function, request = gpu.variants[name, key]
         wide = any(getattr(each, "value_size", 0) > 256 for each in request["constants"].values())
-        usual = setup.dtype == torch.bfloat16 and (setup.bits or name == "_attention") and not wide
+        converts = setup.encoding or name == "_attention"
+        usual = setup.dtype == torch.bfloat16 and converts and not wide
         exact = torch.float32 in (setup.dtype, name == "_attention" and setup.cache)
         if name in TENSOR_CORE_KERNELS and not exact and (thorough or usual):
             source, options = source_of(function, request)
             cubin = triton.compile(source, gpu.target, options).asm["cubin"]
             sizes = [size for size in request["constants"].values() if type(size) is int]
-            yield {"kernel": name, "setup": str(setup), "sizes": sizes} | machine_code.inspect(
-                cubin
-            )
+            report = {"kernel": name, "setup": str(setup), "sizes": sizes}
+            yield report | {"aligned": setup.encoding != UNALIGNED} | machine_code.inspect(cubin)
 
 
 if __name__ == "__main__":
@@ -309,8 +355,10 @@ if __name__ == "__main__":
     parser.add_argument("capabilities", type=int, nargs="+")
     parser.add_argument("--thorough", action="store_true", help="all setups, to machine code")
     parser.add_argument("--machine-code", action="store_true", help="report on the inner loops")
+    parser.add_argument("--encodings", nargs="+", default=[], help="only the products of these")
     args, built = parser.parse_args(), {}
+    stored._PIECE = 2**40  # weights with no memory are the slower to pack, the more pieces
     for capability in args.capabilities:
-        given = capability, args.thorough
+        given = capability, args.thorough, args.encodings
         for report in scan(*given) if args.machine_code else survey(*given, built):
             print(json.dumps(report), flush=True)

@@ -1,6 +1,7 @@
 """What only a GPU can show: capture and replay, no late compiling, no waiting, its own rounding."""
 
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,9 @@ import torch
 from serve import LLM, SamplingParams
 from serve.kernels.activation import SWIGLU
 from serve.kernels.protocol import Router
-from serve.kernels.quantization import quantize
 from tests.checkpoints import answer, random_prompt, save_model
 from tests.kernels.devices import ON_GPU, triton_kernels
+from tests.kernels.encodings import ENCODINGS
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA device")
 
@@ -58,13 +59,15 @@ def test_graphs_follow_their_inputs_in_any_order_and_after_others_are_dropped():
         gc.collect()
 
 
-@pytest.mark.parametrize("bits", [8, 4], ids=["int8", "int4"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q5_k", "nvfp4", "gptq-act-order", "fp8-blocks"])
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "gated", "experts"])
-def test_a_quantized_product_repeats_its_bits_a_thousand_times(bits, batch_invariant, kind):
+def test_a_quantized_product_repeats_its_bits_a_thousand_times(name, batch_invariant, kind):
     """A race shows as a rare difference. The rows reach every tile, with splits and without."""
     kernels = triton_kernels(batch_invariant)
-    first, second = (quantize((torch.randn(n, 4096) / 64).bfloat16(), bits) for n in (8192, 4096))
+    first, second = (
+        replace(ENCODINGS[name].random(rows, 4096), dtype=torch.bfloat16) for rows in (8192, 4096)
+    )
     dense = [each.dequantize().cuda() for each in (first, second)]
     if kind == "experts":
         packed = kernels.pack_experts([first] * 2, [second] * 2)

@@ -28,12 +28,17 @@ def test_no_inner_loop_spills(variants):
 
 
 def test_inner_loops_keep_the_next_tile_in_flight(variants):
-    assert [each for each in variants if not each["prefetches"]] == []
+    assert [each for each in variants if each["aligned"] and not each["prefetches"]] == []
 
 
 def test_weights_are_converted_without_integer_to_float_instructions(variants):
     products = [each for each in variants if each["kernel"] != "_attention"]
     assert [each for each in products if each["integer_conversions"]] == []
+
+
+def test_converted_weights_do_not_pass_through_shared_memory(variants):
+    products = [each for each in variants if each["kernel"] != "_attention" and each["aligned"]]
+    assert [each for each in products if each["shared_stores"]] == []
 
 
 def loop(*lines):

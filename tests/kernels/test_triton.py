@@ -8,10 +8,12 @@ import torch
 
 from serve.kernels.activation import SWIGLU
 from serve.kernels.attention_options import AttentionOptions
-from serve.kernels.protocol import Batch, Draws, Norm, Router
+from serve.kernels.protocol import Batch, Draws, ExpertBiases, Norm, Router
 from serve.kernels.quantization import quantize
 from serve.kernels.reference import ReferenceKernels
+from serve.kernels.stored import StoredWeight
 from tests.kernels.devices import DEVICE, HALF_TYPES, ON_GPU, FromHost, triton_kernels
+from tests.kernels.encodings import ENCODINGS
 from tests.kernels.test_attention import AttentionCase
 from tests.kernels.test_conformance import close, ints, weight
 
@@ -65,9 +67,86 @@ def test_products_in_16_bits_match_the_reference(half, bits, rows):
         close_in(half, actual, expected)
 
 
-def test_4_bit_weights_take_half_a_byte():
-    packed = triton_kernels(False).pack_linear(quantize(weight(10, 128), 4), None)
-    assert packed.parts[0].elements.nbytes == 10 * 128 // 2
+def some_encodings(*usual):
+    """The interpreter leaves the others to `-m large`."""
+    marks = [] if ON_GPU else [pytest.mark.large]
+    return [name if name in usual else pytest.param(name, marks=marks) for name in ENCODINGS]
+
+
+@pytest.mark.parametrize("name", some_encodings("q5_k", "mxfp4", "awq"))
+def test_each_encoding_keeps_its_weights_in_16_bits(half, name):
+    """A product with the identity shows each weight alone. A GPU tries each of its tiles."""
+    w, kernels = ENCODINGS[name].random(70, 290), back_end(half)
+    packed, expected = kernels.pack_linear(w, None), w.dequantize().T
+    identity = torch.eye(290, dtype=half)
+    for rows in (slice(121, 137), slice(100, 200), slice(290)) if ON_GPU else [slice(100, 228)]:
+        errors = kernels.logits(identity[rows], packed) - expected[rows]
+        assert (errors.abs() <= 2 * torch.finfo(half).eps * expected.abs().amax(0)).all()
+
+
+# The bits that a weight takes in a file, with its share of the factors.
+FILE_BITS = {
+    "q4_0": 4.5, "q4_1": 5, "q5_0": 5.5, "q5_1": 6, "q8_0": 8.5, "iq4_nl": 4.5, "iq4_xs": 4.25,
+    "q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625,
+    "mxfp4": 4.25, "nvfp4": 4.5, "w4a16": 4.125, "w8a8": 8, "fp8-rows": 8, "fp8-blocks": 8,
+    "gptq": 4 + 20 / 128, "gptq-2": 2 + 18 / 64, "gptq-3": 3 + 19 / 128, "awq": 4 + 20 / 128,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FILE_BITS)
+def test_weights_take_little_more_than_in_their_file(name):
+    [part] = triton_kernels(False).pack_linear(ENCODINGS[name].random(4, 1024), None).parts
+    assert 8 * (part.elements.nbytes + part.records.nbytes) <= 1.15 * FILE_BITS[name] * 4 * 1024
+
+
+def test_a_stack_is_read_a_few_rows_at_a_time_and_serves_as_a_table(monkeypatch):
+    monkeypatch.setattr("serve.kernels.stored._PIECE", 3 * 160)
+    shard = ENCODINGS["gptq-3"].random(7, 320).cut(0, 160)
+    parts = [*(ENCODINGS["nvfp4"].random(7, 160) for _ in range(2)), weight(7, 160), shard]
+    kernels, lengths = back_end(), []
+    lazy = [StoredWeight.of(p).map(lambda x, _: lengths.append(x.shape[0]) or x) for p in parts]
+    packed = kernels.pack_linear(lazy, None)
+    assert (max(lengths), sum(lengths), len(packed.parts)) == (3, 28, 3)
+    ids = ints(range(34))
+    expected = REFERENCE.embed(ids, REFERENCE.pack_linear(lazy, None), 3, 2.0)
+    close(kernels.embed(ids, packed, 3, 2.0), expected, 1e-7)
+
+
+def test_experts_and_heads_may_each_have_their_own_order_and_number_of_columns():
+    def shard(outputs, start):
+        return ENCODINGS["gptq-act-order"].random(outputs, 256).cut(start, start + 128)
+
+    def in_two_parts(outputs):
+        return [StoredWeight.of(shard(outputs, start)) for start in (0, 128)]
+
+    gate_ups, downs = [in_two_parts(128) for _ in range(3)], [shard(128, 64) for _ in range(3)]
+    assert len({each.codes.shape[1] for each in downs}) > 1
+    heads, biases = [in_two_parts(9) for _ in range(2)], torch.randn(3, 3 * 128).split(256, 1)
+    x, logits, wide = torch.randn(5, 128), torch.randn(5, 4), torch.randn(5, 2 * (6 + 128))
+
+    def run(kernels):
+        experts = kernels.pack_experts(gate_ups, downs, SWIGLU, ExpertBiases(*biases))
+        routing = kernels.route(logits, Router(2, True))
+        mixed = kernels.experts(x, experts, routing, ints([2, -1, 0, 1]))
+        return mixed, kernels.linear_heads(wide, kernels.pack_heads(heads), 6)
+
+    for actual, expected in zip(run(back_end()), run(REFERENCE), strict=True):
+        close(actual, expected)
+
+
+def test_what_cannot_be_packed_is_refused():
+    kernels, mixed = back_end(), [ENCODINGS[name].random(2, 256) for name in ("q4_k", "q2_k")]
+    with pytest.raises(ValueError, match="differ in encoding"):
+        kernels.pack_heads(mixed)
+    with pytest.raises(ValueError, match="from 0 to 15"):
+        kernels.pack_linear(replace(mixed[1], steps=mixed[1].steps + 16), None)
+
+
+def test_a_float32_router_is_not_rounded_to_the_type_of_its_inputs(half):
+    w, x, kernels = weight(5, 64), torch.randn(3, 64).to(half), back_end(half)
+    packed, expected = kernels.pack_linear(w, None), x.float() @ w.T
+    close(kernels.logits(x, packed), expected)
+    close_in(half, kernels.linear(x, packed), expected)
 
 
 def test_the_norm_is_of_the_residual_as_it_is_stored(half):
