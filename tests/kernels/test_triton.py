@@ -96,7 +96,7 @@ FILE_BITS = {
 @pytest.mark.parametrize("name", FILE_BITS)
 def test_weights_take_little_more_than_in_their_file(name):
     [part] = triton_kernels(False).pack_linear(ENCODINGS[name].random(4, 1024), None).parts
-    assert 8 * (part.elements.nbytes + part.records.nbytes) <= 1.15 * FILE_BITS[name] * 4 * 1024
+    assert 8 * (part.elements.nbytes + part.records.nbytes) <= 1.12 * FILE_BITS[name] * 4 * 1024
 
 
 def test_a_stack_is_read_a_few_rows_at_a_time_and_serves_as_a_table(monkeypatch):
