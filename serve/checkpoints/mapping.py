@@ -56,10 +56,6 @@ class MappedFile:
         return view
 
 
-def map_file(file: WeightFile) -> Bytes:
-    return MappedFile(file)[:]
-
-
 def release_pages() -> None:
     """Leave all that was read to the system's cache. Views stay valid, in any thread."""
     with suppress(IndexError):  # another thread is releasing them too
