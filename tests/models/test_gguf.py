@@ -133,6 +133,32 @@ def test_ranks_share_quantized_weights(quantized, size):
     assert ranks == [pytest.approx(expected, abs=0.15)] * size
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(tmp_path, architecture):
+    case = ARCHITECTURES[architecture]
+    sizes = WIDE | {"head_dim": 64, "moe_intermediate_size": 64, "shared_intermediate_size": 96}
+    sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 128}
+    sizes |= {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 64}
+    config = case.config | {k: v for k, v in sizes.items() if k in case.config or k in WIDE}
+    config["num_key_value_heads"] = 4 if architecture == "deepseek2" else 2
+    metadata, tensors = convert(case._replace(config=config).save(tmp_path), architecture)
+    blocks, kinds = {}, itertools.cycle([Type.Q4_K, Type.Q6_K, Type.IQ4_XS])
+    for seed, (name, tensor) in enumerate(tensors.items()):
+        if name.endswith("weight") and tensor.ndim > 1 and not tensor.shape[-1] % 32:
+            kind = Type.Q5_0 if tensor.shape[-1] % 256 else next(kinds)
+            blocks[name] = random_blocks(tensor.shape, kind, seed)
+    floats = {name: gguf.dequantize(*each) for name, each in blocks.items()}
+    files = [
+        write_gguf(tmp_path / f"{number}.gguf", architecture, metadata, tensors | each)
+        for number, each in enumerate([blocks, floats])
+    ]
+    [expected] = on_every_rank(files[1], 1, lambda engine, _: score(engine))
+    for size, dtype in (1, "auto"), (2, "float32"):
+        ours = on_every_rank(files[0], size, lambda engine, _: score(engine), dtype=dtype)[-1]
+        assert np.median(np.abs(np.subtract(ours, expected))) < 0.03
+
+
 def test_quantized_weights_keep_the_same_answer_and_are_never_rounded_again(quantized):
     alone = answer(run(quantized[0], SAMPLED, quantization="gguf"))
     with LLM(quantized[0], quantization="int4", max_num_batched_tokens=13) as llm:

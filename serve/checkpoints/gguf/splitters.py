@@ -44,8 +44,9 @@ _DEEPSEEK_CODER = (
 _BY_NAMES = {
     "default": Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2 phi-2 granite-docling trillion mellum a.x-4.0 gigachat": Splitter((_GPT2,)),
+    "refact": Splitter((_GPT2,)),  # Granite 3 bears this name, and does not split digits off first
     "olmo mpt": Splitter((_GPT2,), composes=True),
-    "smollm starcoder refact codeshell minerva-7b mellum2": Splitter((_DIGIT, _GPT2)),
+    "smollm starcoder codeshell minerva-7b mellum2": Splitter((_DIGIT, _GPT2)),
     "command-r": Splitter((_DIGIT, _GPT2), composes=True),
     "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": Splitter((_GPT4,), True, adds_bos=True),
     "glm4 glm5": Splitter((_GPT4,), True),

@@ -1,6 +1,7 @@
 """A file's tokenizer, as a `tokenizer.json` would hold it, and the tokens that end a reply."""
 
 import logging
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from serve.checkpoints.gguf.header import Metadata
@@ -39,7 +40,7 @@ class Vocabulary:
             raise self._unsupported(f"pre-tokenizer {self._pre!r}", sorted(SPLITTERS))
 
     def definition(self) -> Json:
-        tokens, types = self._tokens()
+        tokens, types = self._tokens
         if self._model == "gpt2":
             splitter = SPLITTERS[self._pre]
             steps, adds_bos = self._byte_level(splitter), splitter.adds_bos
@@ -62,7 +63,7 @@ class Vocabulary:
 
     def settings(self) -> Json:
         """What a `tokenizer_config.json` would add."""
-        tokens, _ = self._tokens()
+        tokens, _ = self._tokens
         ids = {name: self._id(name) for name in ("bos", "eos", "unknown", "padding")}
         named = {
             f"{name[:3]}_token": tokens[id_] for name, id_ in ids.items() if 0 <= id_ < len(tokens)
@@ -79,7 +80,7 @@ class Vocabulary:
         return named | {"chat_template": templates or None}
 
     def end_ids(self) -> set[int]:
-        tokens, types = self._tokens()
+        tokens, types = self._tokens
         ends = {
             token: id_
             for id_, token in enumerate(tokens)
@@ -90,6 +91,7 @@ class Vocabulary:
         stated = (self._id(name) for name in ("eos", "eot", "eom"))
         return {*ends.values(), *(id_ for id_ in stated if id_ >= 0)}
 
+    @cached_property
     def _tokens(self) -> tuple[list[str], list[int]]:
         """Without those that only pad the vocabulary to the size of the embedding."""
         tokens = self._metadata.array("tokenizer.ggml.tokens", str)
