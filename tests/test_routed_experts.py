@@ -1,5 +1,7 @@
 """The experts that a request reports do not depend on how it was scheduled."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,17 @@ def test_they_are_those_of_transformers(model, options, counter):
         wanted = oracle_routing(oracle, result.prompt_token_ids + output.token_ids[:-1])
         assert (found[:, ::2].tolist(), found[:, 1].any()) == (wanted.tolist(), False)
     assert not counter or getattr(llm._backend.engine.stats, counter)
+
+
+def test_a_request_that_is_recovered_reports_only_what_it_had_not(model):
+    llm = LLM(model)
+    [whole] = routed(llm)[0].outputs
+    [request] = llm._frontend.prepare(PROMPTS[0], PARAMS, return_routed_experts=True).requests
+    llm._backend.add([replace(request, output=whole.token_ids[:5])])
+    rest = []
+    while llm._backend.engine.busy:
+        rest += [row for update in llm._backend.poll() for row in update.routed_experts]
+    assert rest == whole.routed_experts[40 + 5 - 1 :]
 
 
 def test_a_dense_model_refuses(llm):

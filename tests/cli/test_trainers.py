@@ -3,10 +3,11 @@
 import base64
 import json
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,8 @@ import pytest
 import torch
 
 from serve import LLM, SamplingParams, cli
+from serve.cluster.update_group import Invitation, UpdateGroup
+from serve.config import Config
 from tests.checkpoints import (
     load_oracle,
     oracle_logprobs,
@@ -208,6 +211,14 @@ def test_a_broadcast_that_is_not_as_declared_changes_nothing(server, sent):
     assert sampled(generate(server)) == before
     Trainer(server.url).send({NORM: torch.ones(72)}).raise_for_status()
     assert sampled(generate(server)) != before
+
+
+def test_a_trainer_that_never_answers_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        invitation = Invitation("group", *silent.getsockname(), "gloo", 2, 1)
+        group = UpdateGroup(Config("unused", step_timeout=0.2), invitation)
+        with closing(group), pytest.raises(ValueError, match="took over"):
+            group.join()
 
 
 def test_a_group_that_cannot_work_is_refused_at_once(server):
