@@ -12,6 +12,7 @@ from tests.checkpoints import answer, random_prompt, save_model, shaken_copy
 from tests.models.cases import CASES
 
 PARAMS = SamplingParams(seed=2, max_tokens=6, ignore_eos=True, logprobs=2, prompt_logprobs=0)
+INT8 = {"quantization": "int8", "kv_cache_dtype": "int8"}
 LAYER = "model.layers.1"
 ATTENTION = [f"{LAYER}.self_attn.{name}_proj.weight" for name in "qkvo"]
 
@@ -41,7 +42,7 @@ def with_outlier(tensor):
     return tensor
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "kv_cache_dtype": "int8"}])
+@pytest.mark.parametrize("options", [{}, pytest.param(INT8, marks=pytest.mark.large)])
 @pytest.mark.parametrize(
     ("name", "change", "packed"),
     [

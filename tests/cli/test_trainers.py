@@ -102,7 +102,8 @@ def learn(policy, rollouts):
         loss += policy(whole, labels=whole).loss * sum(token % 2 == 0 for token in tokens)
     policy.zero_grad()
     loss.backward()
-    torch.optim.SGD(policy.parameters(), lr=0.01).step()
+    for parameter in policy.parameters():
+        parameter.data -= 0.01 * parameter.grad
 
 
 def rl_loop(server, model, folder, trainers, steps, **layout):
