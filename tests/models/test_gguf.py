@@ -28,7 +28,7 @@ from tests.checkpoints import (
 )
 from tests.models.cases import CASES, LATENT, YARN, Case
 from tests.models.gguf_writer import Type, convert, random_blocks, write_gguf
-from tests.models.test_sharding import expected_scores, on_every_rank, score
+from tests.models.test_sharding import CountingKernels, expected_scores, on_every_rank, score
 from tests.server import running_server
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -135,7 +135,10 @@ def test_ranks_share_quantized_weights(quantized, size):
 
 @pytest.mark.large
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(tmp_path, architecture):
+def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(
+    tmp_path, monkeypatch, architecture
+):
+    monkeypatch.delattr(CountingKernels, "pack_linear")  # which cannot count a head's weights
     case = ARCHITECTURES[architecture]
     sizes = WIDE | {"head_dim": 64, "moe_intermediate_size": 64, "shared_intermediate_size": 96}
     sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 128}
@@ -219,7 +222,7 @@ def test_a_split_file_loads_by_any_part_or_its_folder(tiny, file, tmp_path):
     expected, last = answer(run(file, SAMPLED)), tmp_path / "m-00003-of-00003.gguf"
     assert answer(run(last, SAMPLED)) == answer(run(tmp_path, SAMPLED)) == expected
     last.unlink()
-    with pytest.raises(StartupError, match="m-00003-of-00003.gguf is not beside it"):
+    with pytest.raises(StartupError, match=r"m-00003-of-00003.gguf is not beside it"):
         run(tmp_path)
 
 
@@ -238,7 +241,7 @@ def test_weights_update_from_a_file_of_the_same_model_and_from_nothing_else(tiny
             llm.update_weights_from_disk(str(source))
             [result] = llm.generate(random_prompt(20), GREEDY, use_tqdm=False)
             assert_matches_oracle(load_oracle(folder), result)
-        with pytest.raises(RequestError, match="blk.1.ffn_up.weight holds NaN"):
+        with pytest.raises(RequestError, match=r"blk.1.ffn_up.weight holds NaN"):
             llm.update_weights_from_disk(str(broken))
         with pytest.raises(RequestError, match="GGUF file cannot take single tensors"):
             llm.update_weights_from_tensor({"model.norm.weight": torch.ones(72)})

@@ -65,7 +65,12 @@ def trained(pre_tokenizer, alphabet, special_tokens, normalizer=None):
 
 @pytest.mark.parametrize(
     ("pre", "original"),
-    [("gpt-2", "GPT2Tokenizer"), ("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")],
+    [
+        ("gpt-2", "GPT2Tokenizer"),
+        ("refact", "GPT2Tokenizer"),
+        ("qwen2", "Qwen2Tokenizer"),
+        ("qwen35", "Qwen3_5Tokenizer"),
+    ],
 )
 def test_byte_level_bpe_splits_text_as_transformers_does(tmp_path, pre, original):
     # Its merges cross any boundary, so every difference in splitting shows.
@@ -91,11 +96,13 @@ def test_sentencepiece_gives_its_own_ids(tmp_path, prefix):
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
         add_dummy_prefix=prefix,
+        user_defined_symbols=[] if prefix else ["\n", "▁▁"],  # as Gemma has
         minloglevel=2,
     )
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     ids = range(theirs.vocab_size())
     types = [2, 3, 3, *(6 if theirs.is_byte(id_) else 1 for id_ in ids[3:])]
+    types[3:5] = types[3:5] if prefix else [4, 4]
     metadata = keys(model="llama", add_space_prefix=prefix, token_type=types)
     metadata |= keys(
         tokens=list(map(theirs.id_to_piece, ids)), scores=list(map(theirs.get_score, ids))

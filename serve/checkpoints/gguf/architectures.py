@@ -76,7 +76,7 @@ def _common(f: Fields) -> Stated:
         "num_attention_heads": heads,
         "num_key_value_heads": max(f.by_layer("attention.head_count_kv", heads)) or heads,
         "head_dim": f.head_size("attention.key_length", hidden_size // heads),
-        "max_position_embeddings": f.get("context_length", int),
+        "max_position_embeddings": f.positive("context_length", int),
         "rms_norm_eps": f.get("attention.layer_norm_rms_epsilon", float, old_epsilon),
         "rope_parameters": _rope(f),
         "rope_frequency_factors": f.factors("rope_freqs.weight"),
@@ -92,8 +92,9 @@ def _common(f: Fields) -> Stated:
 
 
 def _rope(f: Fields) -> Stated:
-    kind, factor = f.get("rope.scaling.type", str, "linear"), f.get("rope.scaling.factor", float, 0)
-    rope = {"rope_type": "default", "rope_theta": f.get("rope.freq_base", float, 10000)}
+    kind = f.get("rope.scaling.type", str, "linear")
+    factor = f.get("rope.scaling.factor", float, f.get("rope.scale_linear", float, 0))
+    rope = {"rope_type": "default", "rope_theta": f.positive("rope.freq_base", float, 10000)}
     if kind == "none" or not factor:
         return rope
     rope |= {"rope_type": kind, "factor": factor}
@@ -124,7 +125,7 @@ def _windows(f: Fields, period: int) -> Stated:
 
 def _local_rope(f: Fields, rope: Stated, theta: float) -> Stated:
     """Windowed layers have a RoPE of their own, which is never stretched."""
-    local = {"rope_type": "default", "rope_theta": f.get("rope.freq_base_swa", float, theta)}
+    local = {"rope_type": "default", "rope_theta": f.positive("rope.freq_base_swa", float, theta)}
     return {"rope_parameters": {_FULL: rope, _SLIDING: local}}
 
 
@@ -215,12 +216,12 @@ def _qwen_experts(f: Fields, c: Stated) -> Stated:
 
 
 def _delta_rule(f: Fields, c: Stated) -> Stated:
-    heads = f.get("ssm.time_step_rank", int)
+    heads = f.positive("ssm.time_step_rank", int)
     sizes = {
         "linear_num_value_heads": heads,
         "linear_num_key_heads": f.get("ssm.group_count", int),
         "linear_key_head_dim": f.get("ssm.state_size", int),
-        "linear_value_head_dim": f.get("ssm.inner_size", int) // max(heads, 1),
+        "linear_value_head_dim": f.get("ssm.inner_size", int) // heads,
         "linear_conv_kernel_dim": f.get("ssm.conv_kernel", int),
     }
     experts = _qwen_experts(f, c) if _experts(f) else {}
@@ -350,12 +351,12 @@ def _nemotron_h(f: Fields, c: Stated) -> Stated:
         signs = {"M": "ssm_a", "*": "attn_output.weight", "E": "ffn_gate_inp.weight"}
         return next((sign for sign, name in signs.items() if f.has(name, layer)), "-")
 
-    heads = f.get("ssm.time_step_rank", int)
+    heads = f.positive("ssm.time_step_rank", int)
     return (_grouped_experts(f, c) if _experts(f) else {}) | {
         "hybrid_override_pattern": "".join(map(letter, f.layers)),
         "layer_norm_epsilon": f.get("attention.layer_norm_epsilon", float, c["rms_norm_eps"]),
         "mamba_num_heads": heads,
-        "mamba_head_dim": f.get("ssm.inner_size", int) // max(heads, 1),
+        "mamba_head_dim": f.get("ssm.inner_size", int) // heads,
         "n_groups": f.get("ssm.group_count", int),
         "ssm_state_size": f.get("ssm.state_size", int),
         "conv_kernel": f.get("ssm.conv_kernel", int),

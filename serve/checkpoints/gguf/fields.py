@@ -39,6 +39,11 @@ class Fields:
             raise StartupError(f"In {self.file}, {self.architecture}.{key} cannot be {value}.")
         return value
 
+    def positive(self, key: str, kind: type[Scalar], default: Scalar | None = None) -> Scalar:
+        if not (value := self.get(key, kind, default)):
+            raise StartupError(f"In {self.file}, {self.architecture}.{key} cannot be 0.")
+        return value
+
     def given(self, kind: type[Scalar], **keys: str) -> dict[str, Any]:
         """The values of those keys that the file has, by our names for them."""
         return {name: self.get(key, kind) for name, key in keys.items() if key in self}

@@ -100,6 +100,9 @@ class Vocabulary:
             raise StartupError(f"{self._metadata.file} lacks a type for each of its tokens.")
         while types and types[-1] == _UNUSED:
             del tokens[-1], types[-1]
+        if self._model == "llama":  # these are matched before spaces are escaped
+            for id_ in (id_ for id_, kind in enumerate(types) if kind == _USER_DEFINED):
+                tokens[id_] = tokens[id_].replace(_SPACE, " ")
         return tokens, types
 
     def _id(self, name: str) -> int:
