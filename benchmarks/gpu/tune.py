@@ -11,6 +11,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
@@ -21,9 +22,10 @@ from benchmarks.kernel_speed import SIZES, Cases, Sizes, seconds
 from serve.config import Config
 from serve.kernels.activation import SWIGLU
 from serve.kernels.protocol import Router
-from serve.kernels.quantization import quantize
 from serve.kernels.selection import select_kernels
+from serve.kernels.stored import Rows
 from serve.kernels.triton.tiles import LEAST_DOT, Tile, table_path
+from tests.kernels.encodings import ENCODINGS
 
 ROWS = {"few": (1, 16), "some": (32, 128), "many": (256, 2048)}
 JOBS = {
@@ -34,6 +36,7 @@ JOBS = {
     "attention": ("few", "many"),
 }
 TINY = Sizes(64, 64, 2, 1, 16, 64, 2, 32, batch=2, prefill=32)
+TUNED_ENCODINGS = "q8_0", "q4_0", "q6_k"  # int8, int4, and the one that takes most shared memory
 LEAST_GAIN = 0.97  # anything closer may be noise
 
 Call = Callable[[], Tensor]
@@ -60,6 +63,12 @@ def _is_sound(tile: Tile) -> bool:
     return counts and whole_tiles and all(LEAST_DOT <= side <= 256 for side in sides)
 
 
+def random_weight(cases: Cases, encoding: str | None, outputs: int, inputs: int) -> Rows:
+    if not encoding:
+        return cases.weight(outputs, inputs)
+    return ENCODINGS[encoding].random(64, inputs)[[row % 64 for row in range(outputs)]]
+
+
 def calls(cases: Cases, name: str) -> Iterator[Call]:
     """Every kind of launch that takes this tile, so that a winner fits them all."""
     (job, size), sizes, kernels = name.split("."), cases.sizes, cases.kernels
@@ -69,11 +78,8 @@ def calls(cases: Cases, name: str) -> Iterator[Call]:
         prefills = (1, sizes.prefill, sizes.prefill), (1, sizes.prefill // 4, long // 4)
         yield from (cases.attention(*s).ours for s in (decodes if size == "few" else prefills))
         return
-    for bits in (8, 4) if "quantized" in job else (None,):
-
-        def weight(*shape, bits=bits):
-            return quantize(cases.weight(*shape), bits) if bits else cases.weight(*shape)
-
+    for encoding in TUNED_ENCODINGS if "quantized" in job else [None]:
+        weight = partial(random_weight, cases, encoding)
         if "experts" in job:
             shapes = (2 * sizes.expert_inner, sizes.hidden), (sizes.hidden, sizes.expert_inner)
             packed = kernels.pack_experts(*([weight(*shape)] * sizes.experts for shape in shapes))
@@ -85,7 +91,7 @@ def calls(cases: Cases, name: str) -> Iterator[Call]:
                 yield lambda given=given: kernels.experts(*given, cases.range(sizes.experts))
             continue
         for outputs, inputs in (2 * sizes.inner, sizes.hidden), (sizes.hidden, sizes.inner):
-            gated = bool(bits) and outputs > inputs  # of plain products only the head comes here
+            gated = encoding and outputs > inputs  # of plain products only the head comes here
             packed = kernels.pack_linear(weight(outputs, inputs), None, SWIGLU if gated else None)
             for x in (cases.random(rows, inputs) for rows in ROWS[size]):
                 yield lambda x=x, packed=packed: kernels.logits(x, packed)

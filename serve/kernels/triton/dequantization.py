@@ -5,6 +5,9 @@ which is then subtracted. Small floats move into the same fields of a 16-bit flo
 multiplied by the power of two that the exponents' biases differ by. Neither needs FP8 hardware.
 """
 
+# Kernels build tuples by appending, and Triton takes no annotation that would let them grow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
