@@ -139,6 +139,7 @@ def rl_loop(server, model, folder, trainers, steps, **layout):
     return last
 
 
+@pytest.mark.large
 def test_an_rl_loop_ends_with_a_fresh_engines_output(server, model, tmp_path):
     assert "Rollout control has no key" in server.log.read_text()
     trainer = Trainer(server.url)
