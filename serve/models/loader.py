@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, count, pairwise
 from typing import Protocol, Self
 
 import torch
@@ -37,6 +37,7 @@ from serve.models.sources import open_source
 from serve.models.spec import NormSpec
 
 _BITS = {"int8": 8, "int4": 4}
+_PIECES_MAPPED = 16
 
 
 class Packer(Protocol):
@@ -82,6 +83,7 @@ class Loader:
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS.get(config.quantization or "")
         self._factors: Mapping[str, Tensor] = {}  # by which some tensors are multiplied
+        self._pieces = count(1)
         self._model, self._packer = model, packer
         self._tables: dict[Rope | PositionScale, Tensor] = {}
 
@@ -116,7 +118,7 @@ class Loader:
     ) -> tuple[Experts, Tensor]:
         """The experts that are `held`, and each expert's index among them or else -1."""
         self.source.unmap()
-        count, biases = spec.experts, None
+        biases = None
         if spec.bias:
             biases = ExpertBiases(*(self._expert_biases(spec, p, held) for p in (gate_up, down)))
         experts = self._packer.pack_experts(
@@ -125,8 +127,8 @@ class Loader:
             spec.activation,
             biases,
         )
-        self.source.leave(*(f"{down.prefix}.{i}." for i in range(count) if i not in held))
-        placement = torch.full([count], -1, dtype=torch.int32)
+        self.source.leave(*(f"{down.prefix}.{i}." for i in range(spec.experts) if i not in held))
+        placement = torch.full([spec.experts], -1, dtype=torch.int32)
         placement[list(held)] = torch.arange(len(held), dtype=torch.int32)
         return experts, placement.to(self._packer.device)
 
@@ -275,9 +277,16 @@ class Loader:
         bits = max(self.bits, min_bits) if self.bits and min_bits < 16 else None
         shares, columns = projection.rows.values(), projection.columns.indices
         ours = (m.rows(s.indices).columns(columns) for m, s in zip(matrices, shares, strict=True))
+        ours = (part.map(self._releasing) for part in ours)
         if self.source.bits and min_bits == 16:  # such files keep routers in float32
             return list(ours)
         return [replace(part, dtype=self.dtype, round_to=bits) for part in ours]
+
+    def _releasing(self, piece: Rows, _: slice) -> Rows:
+        """The pages of a file count as our memory from when they are read until they are let go."""
+        if next(self._pieces) % _PIECES_MAPPED == 0:
+            self.source.unmap()
+        return piece
 
 
 class _Discard:
@@ -310,9 +319,9 @@ class _Discard:
 
 def _places(projection: Projection, layout: Layout = "plain") -> Sequence[slice]:
     """The rows of each of a projection's matrices, in a tensor that fuses them."""
-    count = len(projection.rows)
+    parts = len(projection.rows)
     if layout == "interleaved":
-        return [slice(first, None, count) for first in range(count)]
+        return [slice(first, None, parts) for first in range(parts)]
     ends = accumulate((share.size for share in projection.rows.values()), initial=0)
     return [slice(*bounds) for bounds in pairwise(ends)]
 

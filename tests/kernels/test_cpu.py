@@ -127,10 +127,10 @@ def test_malformed_quantized_weights_raise():
     kernels, codes, scales = CpuKernels(1), torch.ones(4, 40).char(), torch.ones(4, 2).half()
     for weight, error, message in [
         (Quantized(codes, scales[:, :1], 8), ValueError, "wrong shape"),
-        (Quantized(codes * 8, scales, 4), ValueError, "does not fit 4 bits"),
-        (Quantized(codes, scales.bfloat16(), 8), TypeError, "float16 scales"),
-        (Quantized(codes, scales, 3), ValueError, "int3"),
-        (codes, ValueError, "need scales"),
+        (Quantized(codes * 8, scales, 4), ValueError, "does not fit its bits"),
+        (Quantized(codes.short(), scales, 8), TypeError, "in int8"),
+        (Quantized(codes, scales, 8, order=ints(*range(-1, 39))), IndexError, "input"),
+        (codes, ValueError, "int8"),
         (torch.ones(4, 40).double(), ValueError, "float64"),
     ]:
         with pytest.raises(error, match=message):

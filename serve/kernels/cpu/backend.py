@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from enum import Enum
 from itertools import repeat
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
-from serve.kernels.outliers import has_outliers
+from serve.kernels.cpu.formats import dtype_name
+from serve.kernels.cpu.packing import Job, Packing
 from serve.kernels.protocol import (
     Batch,
     Biases,
@@ -35,14 +36,11 @@ from serve.kernels.protocol import (
     TopLogprobs,
     Weight,
 )
-from serve.kernels.quantization import Quantized
-from serve.kernels.stored import whole
 
 if TYPE_CHECKING:
-    from serve.kernels.cpu.native import ExpertMatrices, KVCache, Matrix, RankExchange, Runtime
+    from serve.kernels.cpu.native import ExpertMatrices, KVCache, Linear, RankExchange, Runtime
 
 _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
-_FIXED_POINT = {"float16": "int16", "bfloat16": "int12"}  # what such weights are packed as
 
 _Ints = NDArray[np.int32]
 
@@ -61,29 +59,13 @@ class CpuKernels:
         self._fixed_point = fixed_point and build != "portable"
         self.name = f"cpu-{build}{'-fixed-point' * self._fixed_point}"
         self._runtime = self._extension.Runtime(threads)
+        self._packing = Packing(self._extension, self._runtime, threads, self._fixed_point)
         self._empty = BufferPool().empty
 
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
-    ) -> Matrix:
-        weight = whole(weight)
-        if isinstance(weight, Quantized):
-            if (weight.codes.dtype, weight.scales.dtype) != (torch.int8, torch.float16):
-                raise TypeError("a quantized weight has int8 codes and float16 scales")
-            raw, scales = _bytes(weight.codes), _bytes(weight.scales)
-            given = packed = f"int{weight.bits}"
-        else:
-            raw, scales = _bytes(weight), None
-            given = packed = _name(weight.dtype)
-            if self._fixed_point and given in _FIXED_POINT and not has_outliers(weight):
-                packed = _FIXED_POINT[given]
-        formats = self._extension.WeightFormat
-        offsets = None if bias is None else bias.float().numpy()
-        name, *settings = astuple(activation) if activation else ("identity", False, 0.0, 0.0)
-        ending = self._extension.Activation(self._extension.Function[name], *settings)
-        return self._runtime.pack(
-            raw, _format(formats, given), _format(formats, packed), scales, offsets, ending
-        )
+    ) -> Linear:
+        return self._pack([Job(weight, bias, activation)])[0]
 
     def pack_experts(
         self,
@@ -94,9 +76,12 @@ class CpuKernels:
     ) -> ExpertMatrices:
         firsts, seconds = biases or (repeat(None), repeat(None))
         return self._extension.Experts(
-            [self.pack_linear(w, b, activation) for w, b in zip(gate_ups, firsts, strict=False)],
-            [self.pack_linear(w, b) for w, b in zip(downs, seconds, strict=False)],
+            self._pack(map(Job, gate_ups, firsts, repeat(activation))),
+            self._pack(map(Job, downs, seconds)),
         )
+
+    def _pack(self, jobs: Iterable[Job]) -> list[Linear]:
+        return [self._packing.linear(matrices) for matrices in self._packing.pack(jobs)]
 
     def weight_bits(self, weights: torch.dtype) -> int:
         return 12 if self._fixed_point and weights == torch.bfloat16 else 8 * weights.itemsize
@@ -109,7 +94,7 @@ class CpuKernels:
         return *halves, torch.float32, torch.int8
 
     def new_cache(self, shape: CacheShape) -> KVCache:
-        cache_format = _format(self._extension.CacheFormat, _name(shape.dtype))
+        cache_format = _format(self._extension.CacheFormat, dtype_name(shape.dtype))
         return self._extension.KVCache(
             cache_format,
             shape.blocks,
@@ -122,23 +107,23 @@ class CpuKernels:
     def cache_tensors(self, cache: KVCache) -> Sequence[Tensor]:
         return from_numpy(cache.pages()).unbind()
 
-    def embed(self, token_ids: Tensor, table: Matrix, first_id: int, scale: float) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Linear, first_id: int, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
         self._runtime.embed(token_ids.numpy(), table, first_id, scale, out)
         return from_numpy(out)
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
         out = self._empty(x.shape[0], weight.outputs)
         self._runtime.linear(x.numpy(), weight, out)
         return from_numpy(out)
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
 
-    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Matrix]:
-        return [self.pack_linear(weight, None) for weight in weights]
+    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
+        return self._pack(map(Job, weights))
 
-    def linear_heads(self, x: Tensor, weights: Sequence[Matrix], kept: int) -> Tensor:
+    def linear_heads(self, x: Tensor, weights: Sequence[Linear], kept: int) -> Tensor:
         out = self._empty(x.shape[0], len(weights) * (kept + weights[0].outputs))
         self._runtime.linear_heads(x.numpy(), weights, kept, out)
         return from_numpy(out)
@@ -340,18 +325,10 @@ class _SharedMemory:
         return from_numpy(out)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _format(formats: type[Enum], name: str) -> Enum:
     if name not in formats.__members__:
         raise ValueError(f"The C++ kernels have no {name} format.")
     return formats[name]
-
-
-def _bytes(matrix: Tensor) -> NDArray[np.uint8]:
-    return matrix.contiguous().view(torch.uint8).numpy()
 
 
 def _optional(x: Tensor | None) -> NDArray[np.float32] | None:

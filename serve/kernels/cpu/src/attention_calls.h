@@ -98,7 +98,7 @@ inline void attention(Runtime& runtime, Input input, const KVCache& cache, Indic
   });
 }
 
-inline void linear_heads(Runtime& runtime, Input input, std::vector<const Matrix*> matrices,
+inline void linear_heads(Runtime& runtime, Input input, std::vector<const Linear*> matrices,
                          int kept, Output result) {
   require(!matrices.empty() && kept >= 0, "there are no heads to multiply");
   const int heads = int(matrices.size());
@@ -106,7 +106,7 @@ inline void linear_heads(Runtime& runtime, Input input, std::vector<const Matrix
   const auto x = rows_of(input, kAny, heads * inputs);
   const auto out = rows_of(result, x.count, heads * outputs);
   std::vector<Product> products;
-  for (int head = 0; const Matrix* matrix : matrices) {
+  for (int head = 0; const Linear* matrix : matrices) {
     require(kept + matrix->inputs == inputs && kept + matrix->outputs == outputs,
             "the heads differ in shape");
     products.push_back({matrix,

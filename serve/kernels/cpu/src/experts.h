@@ -10,7 +10,7 @@
 namespace LOCKSTEP_ISA {
 
 struct Experts {
-  std::vector<std::shared_ptr<Matrix>> gate_up, down;
+  std::vector<std::shared_ptr<Linear>> gate_up, down;
 };
 
 class ExpertMixer {
@@ -33,7 +33,7 @@ class ExpertMixer {
       });
     }
     multiply_groups([&](int expert, int first, int rows) {
-      const Matrix* matrix = experts.gate_up[expert].get();
+      const Linear* matrix = experts.gate_up[expert].get();
       const Rows<float> to = hidden.slice(first, rows);
       return weigh_inputs ? Product{matrix, results.slice(first, rows), nullptr, to}
                           : Product{matrix, x, &tokens_[first], to};

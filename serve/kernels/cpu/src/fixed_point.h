@@ -38,31 +38,4 @@ void round_pairs(const float* x, int count, float scale, Code* codes, int stride
   }
 }
 
-// One scale serves a whole output, so that it takes no bandwidth. It is a power of two, so only
-// weights far smaller than their neighbours lose a bit of bfloat16's eight.
-template <class T>
-float fix_weights(const T* weights, int count, int16_t* codes) {
-  float run[kRun], longest = 1e-30f, peak = 0;
-  auto widen_run = [&](int start) {
-    const int some = std::min(kRun, count - start);
-    for (int k = 0; k < some; k++) run[k] = widen(weights[start + k]);
-    std::fill(run + some, run + kRun, 0.0f);
-    return some;
-  };
-  for (int start = 0; start < count; start += kRun) {
-    widen_run(start);
-    peak = greatest_magnitude(run, kRun, peak);
-    longest = std::max(longest, squared_length(run));
-  }
-  const float least = std::max(peak / INT16_MAX, std::sqrt(longest) / kWeightLength);
-  if (!std::isfinite(least)) {
-    std::fill_n(codes, count, 0);
-    return least;
-  }
-  const float scale = std::ldexp(2.0f, std::ilogb(least));
-  for (int start = 0; start < count; start += kRun)
-    round_scaled(run, widen_run(start), 1 / scale, codes + start);
-  return scale;
-}
-
 }  // namespace LOCKSTEP_ISA

@@ -2,13 +2,17 @@
 // multiply-adds over its inputs, first to last.
 #pragma once
 
-#include "tile.h"
+#include <array>
+#include <tuple>
+
+#include "factors.h"
 
 namespace LOCKSTEP_ISA {
 
-template <class T>
+template <class T, class RunFactors = NoFactors>
 struct FloatRun {
   using Element = T;
+  using Factors = RunFactors;
 
   struct Inputs {
     float values[kRun];
@@ -18,12 +22,28 @@ struct FloatRun {
   };
 
   T weights[kRun][kPanelWidth];
+  [[no_unique_address]] Factors factors;
 
-  void write(int column, const T* from, int count, Half /* no scale */) {
-    for (int k = 0; k < count; k++) weights[k][place(column)] = from[k];
+  void write(int half, const Columns<T>& from) {
+    constexpr int kInWord = Columns<T>::kInWord, kBits = 8 * sizeof(T);
+    using Word = std::tuple_element_t<sizeof(T) / 2, std::tuple<uint8_t, uint16_t, uint32_t>>;
+    typedef Word Row __attribute__((vector_size(kLanes * sizeof(T))));
+    for (int k = 0; k < kRun; k++) {
+      const Bits some = from.words[k / kInWord] >> k % kInWord * kBits;
+      if constexpr (std::is_same_v<T, BFloat>)
+        merge(weights[k], (some & 0xffff) << 16 * half);
+      else
+        merge(weights[k] + half * kLanes, __builtin_convertvector(some, Row));
+    }
   }
 
-  float read(int column, int k) const { return widen(weights[k][place(column)]); }
+  void read(int column, Block, float (&out)[kRun]) const {
+    for (int k = 0; k < kRun; k++) {
+      Vec halves[2];
+      load_row(k, halves[0], halves[1]);
+      out[k] = halves[column / kLanes][column % kLanes];
+    }
+  }
 
   template <int Height, int Panels, bool Sparse>
   [[gnu::noinline]] static void multiply(const Tile<FloatRun, Sparse>& tile) {
@@ -40,11 +60,10 @@ struct FloatRun {
 #pragma GCC unroll 64
         for (int i = 0; i < kSpan * Panels; i++) {
           const int step = i / Panels, p = i % Panels;
-          const T* row = tile.run_of(p, run).weights[k + step];
           for (int line = kStreams * step / kSpan; line < kStreams * (step + 1) / kSpan; line++)
             tile.ahead.template fetch<Panels>(run, p, line, k / kSpan * kStreams);
           Vec first, second;
-          load_row(row, first, second);
+          tile.run_of(p, run).load_row(k + step, first, second);
 #pragma GCC unroll 12
           for (int r = 0; r < Height; r++) {
             const Vec input = splat(x[r].values[k + step]);
@@ -63,16 +82,19 @@ struct FloatRun {
  private:
   static constexpr int kSpan = kStreams * kCacheLine / sizeof(T[kPanelWidth]);  // in inputs
 
-  // bfloat16 pairs the two vectors within 32-bit words, so one load, a shift and a mask widen both.
-  static constexpr int place(int column) {
-    return std::is_same_v<T, BFloat> ? column % kLanes * 2 + column / kLanes : column;
-  }
-
-  static void load_row(const T* from, Vec& first, Vec& second) {
+  [[gnu::always_inline]] void load_row(int k, Vec& first, Vec& second) const {
+    const T* from = weights[k];
     if constexpr (std::is_same_v<T, BFloat>) {
+      // The two vectors are paired within 32-bit words, so a load, a shift and a mask widen both.
       const Bits pairs = load_as<Bits>(from);
       first = Vec(pairs << 16);
       second = Vec(pairs & 0xffff0000);
+    } else if constexpr (std::is_same_v<T, E4M3>) {
+      // Moved into the top of a float16, an FP8 number is a 256th of itself.
+      const Words bytes = Words(load_shorts(reinterpret_cast<const int8_t*>(from)));
+      const auto halves = std::bit_cast<std::array<Half, kPanelWidth>>(bytes << 7 & 0xbf80);
+      first = load(&halves[0]) * (factors.load(kScale, 0, 0, {}) * 256);
+      second = load(&halves[kLanes]) * (factors.load(kScale, 0, 1, {}) * 256);
     } else {
       first = load(from);
       second = load(from + kLanes);

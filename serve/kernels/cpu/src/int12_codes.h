@@ -15,21 +15,21 @@ struct Int12Codes {
 
   int16_t words[3 * kQuarterSteps][kPanelWidth][2];
 
-  void write(int column, const Code (&codes)[kRun]) {
-    int16_t own[kRun];
-    for (int k = 0; k < kRun; k++) {
-      // Leading zeros, by way of a float's exponent so that the loop vectorises.
-      const int shift = 141 - (std::bit_cast<int32_t>(float(std::abs(codes[k]) | 0xff)) >> 23);
-      own[k] = int16_t(codes[k] << shift | shift);
+  void write(int half, const Columns<Code>& from) {
+    auto own = [&](int step) {
+      const Bits pairs = from.words[step];
+      const Bits both = to_word(Ints(pairs << 16) >> 16) | to_word(Ints(pairs) >> 16) << 16;
+      return Words(both & from.present);
+    };
+    for (int step = 0; step < kQuarterSteps; step++) {
+      const Words last = own(step + 3 * kQuarterSteps);
+      const Words spares[] = {last >> 9 & 0x78, last >> 5 & 0x78,
+                              (last >> 1 & 0x40) | (last & 7) << 3};
+      unrolled<3>([&](int quarter) {
+        const int at = step + quarter * kQuarterSteps;
+        merge(words[at][half * kLanes], own(at) | spares[quarter]);
+      });
     }
-    for (int k = 0; k < kQuarter; k++) {
-      const int last = own[k + 3 * kQuarter];
-      own[k] |= last >> 9 & 0x78;
-      own[k + kQuarter] |= last >> 5 & 0x78;
-      own[k + 2 * kQuarter] |= (last >> 1 & 0x40) | (last & 7) << 3;
-    }
-    for (int step = 0; step < 3 * kQuarterSteps; step++)
-      std::memcpy(words[step][column], own + 2 * step, sizeof words[step][column]);
   }
 
   int read(int column, int k) const {
@@ -42,6 +42,13 @@ struct Int12Codes {
   }
 
  private:
+  static Bits to_word(Ints codes) {
+    // Leading zeros, by way of a float's exponent.
+    const Vec sizes = __builtin_convertvector((codes < 0 ? -codes : codes) | 0xff, Vec);
+    const Bits shifts = 141 - (Bits(sizes) >> 23);
+    return (Bits(codes) << shifts | shifts) & 0xffff;
+  }
+
   [[gnu::always_inline]] Shorts load_half(int step, int half) const {
     const auto* from = words;
     if (step >= 3 * kQuarterSteps) asm("" : "+r"(from));  // load again, instead of spilling
@@ -67,6 +74,6 @@ struct Int12Codes {
   }
 };
 
-using Int12Run = IntegerRun<Int12Codes, NoScales>;
+using Int12Run = IntegerRun<Int12Codes, NoFactors>;
 
 }  // namespace LOCKSTEP_ISA

@@ -20,31 +20,60 @@ struct ShortInputs {
     scale = ByLength ? scale_by_length(x, kRun) : scale_by_peak(x, kRun, INT16_MAX);
   }
   void write(const float* x) { round_scaled(x, kRun, 1 / scale, codes); }
-  Sums start() const { return Sums{}; }
+  Sums start(int /* group */) const { return Sums{}; }
   static Sums add(Sums sums, Shorts weights, Shorts x) { return add_dot_shorts(sums, weights, x); }
   static Ints total(Sums sums) { return sums; }
 };
 
-// The same in 8 bits, for weights that were made unsigned by adding `Offset`. The sums start at
-// what that will contribute, negated. So with 4-bit weights, the two 16-bit sums that a lane may
-// hold never pass 16 * (11 + 4) * 127 = 30,480.
-template <int Offset>
+constexpr bool kByteSumsAreShort = std::is_same_v<ByteSums, Shorts>;
+
+// The same in 8 bits, for weights that were made unsigned by adding `Bias`. A group's sums start at
+// what that will contribute, negated. Sums of 16 bits may wrap on the way, but end within
+// 16 * 16 * 127 for weights of up to 5 bits, as they do for 6 bits in groups of 16.
+template <int Bias, int Groups = 1>
 struct ByteInputs {
-  using Sums = ByteSums;
+  static constexpr bool kWhole = kByteSumsAreShort && Bias == 128;  // too large for short sums
+  using Sums = std::conditional_t<kWhole, Ints, ByteSums>;
   using Sum = std::remove_reference_t<decltype(Sums{}[0])>;
   static constexpr int kStep = 4, kSumsInLane = sizeof(int32_t) / sizeof(Sum);
 
   int8_t codes[kRun];
   float scale;
-  Sum starts[kSumsInLane];
+  Sum starts[Groups][kSumsInLane];
+  float negated[Groups];  // each group's sum, which its min is multiplied by
 
   void measure(const float* x) { scale = scale_by_peak(x, kRun, INT8_MAX); }
+
   void write(const float* x) {
-    const int16_t sum = int16_t(round_scaled(x, kRun, 1 / scale, codes));
-    std::fill_n(starts, kSumsInLane, Sum(-Offset / kSumsInLane * sum));
+    constexpr int kSize = kRun / Groups;
+    const float inverse = 1 / scale;
+    for (int group = 0; group < Groups; group++) {
+      int8_t* ours = codes + group * kSize;
+      const int16_t sum = int16_t(round_scaled(x + group * kSize, kSize, inverse, ours));
+      int first = sum / kSumsInLane;  // any division of the sum will do if there is room
+      if (kSumsInLane == 2 && Bias > 8) {
+        first = 0;
+        for (int k = 0; k < kSize; k++) first += k % 4 < 2 ? ours[k] : 0;
+      }
+      starts[group][kSumsInLane - 1] = Sum(-Bias * (sum - first));
+      starts[group][0] = Sum(-Bias * first);
+      negated[group] = float(-sum) * scale;
+    }
   }
-  Sums start() const { return Sums(splat_word(starts)); }
-  static Sums add(Sums sums, Shorts weights, Shorts x) { return add_dot_bytes(sums, weights, x); }
+
+  Sums start(int group) const { return Sums(splat_word(starts[group])); }
+
+  static Sums add(Sums sums, Shorts weights, Shorts x) {
+    if constexpr (kWhole) {
+      const auto low = add_dot_bytes(ByteSums{}, weights & 0x0f0f, x);
+      const auto high = add_dot_bytes(ByteSums{}, weights >> 4 & 0x0f0f, x);
+      return add_dot_shorts(add_dot_shorts(sums, Shorts(low), Shorts{} + 1), Shorts(high),
+                            Shorts{} + 16);
+    } else {
+      return add_dot_bytes(sums, weights, x);
+    }
+  }
+
   static Ints total(Sums sums) {
     return kSumsInLane == 1 ? Ints(sums) : add_dot_shorts(Ints{}, Shorts(sums), Shorts{} + 1);
   }
@@ -58,8 +87,15 @@ struct PairedCodes {
 
   Code codes[kRun / 2][kPanelWidth][2];
 
-  void write(int column, const Code (&from)[kRun]) {
-    for (int k = 0; k < kRun; k += 2) std::memcpy(codes[k / 2][column], from + k, sizeof(Code[2]));
+  void write(int half, const Columns<Code>& from) {
+    using Pairs = uint16_t __attribute__((vector_size(kLanes * 2)));
+    for (int step = 0; step < kRun / 2; step++) {
+      Code* to = codes[step][half * kLanes];
+      if constexpr (sizeof(Code) == 2)
+        merge(to, from.words[step]);
+      else
+        merge(to, __builtin_convertvector(from.words[step / 2] >> step % 2 * 16, Pairs));
+    }
   }
   int read(int column, int k) const { return codes[k / 2][column][k % 2]; }
 
@@ -76,55 +112,5 @@ struct PairedCodes {
 
 // Weights in fixed point. Their scale is the output's own, which the matrix applies at the end.
 using Int16Codes = PairedCodes<int16_t, ShortInputs</*ByLength=*/true>>;
-
-#if defined(__AVX512VNNI__)
-
-// A byte holds code + 128.
-struct Int8Codes {
-  using Code = int8_t;
-  using Inputs = ByteInputs<128>;
-
-  uint8_t bytes[kRun / 4][kPanelWidth][4];
-
-  void write(int column, const Code (&from)[kRun]) {
-    for (int k = 0; k < kRun; k++) bytes[k / 4][column][k % 4] = from[k] + 128;
-  }
-  int read(int column, int k) const { return bytes[k / 4][column][k % 4] - 128; }
-
-  void load_step(int step, Shorts& first, Shorts& second) const {
-    first = load_as<Shorts>(bytes[step][0]);
-    second = load_as<Shorts>(bytes[step][kLanes]);
-  }
-};
-
-#else
-
-// With 8 bits on both sides a pair of products could overflow, and avoiding that costs more
-// instructions than the narrower operands save. So the codes are widened.
-using Int8Codes = PairedCodes<int8_t, ShortInputs</*ByLength=*/false>>;
-
-#endif
-
-// A byte holds code + 8 for a column of each vector.
-struct Int4Codes {
-  using Code = int8_t;
-  using Inputs = ByteInputs<8>;
-
-  uint8_t nibbles[kRun / 4][kLanes][4];  // zero until written
-
-  void write(int column, const Code (&from)[kRun]) {
-    for (int k = 0; k < kRun; k++)
-      nibbles[k / 4][column % kLanes][k % 4] |= (from[k] + 8) << column / kLanes * 4;
-  }
-  int read(int column, int k) const {
-    return (nibbles[k / 4][column % kLanes][k % 4] >> column / kLanes * 4 & 15) - 8;
-  }
-
-  void load_step(int step, Shorts& first, Shorts& second) const {
-    const Shorts both = load_as<Shorts>(nibbles[step]);
-    first = both & 0x0f0f;
-    second = both >> 4 & 0x0f0f;
-  }
-};
 
 }  // namespace LOCKSTEP_ISA

@@ -9,27 +9,31 @@
 #include <span>
 
 #include "matrix.h"
+#include "thread_pool.h"
 
 namespace LOCKSTEP_ISA {
 
-// out = x[rows] times the matrix. `rows` may be null, for all of x in order. The rows of
-// `x` and `out` may be wider than the matrix.
+// out = x[rows] times the weight. `rows` may be null, for all of x in order. The rows of
+// `x` and `out` may be wider than the weight.
 struct Product {
-  const Matrix* matrix;
+  const Linear* weight;
   Rows<const float> x;
   const int32_t* rows;
   Rows<float> out;
 };
 
-// Some rows of one product: few enough that they stay in L2 while the weights stream past.
+// Some rows of a product with one matrix: few enough that they stay in L2 while the weights stream
+// past.
 struct Band {
   const Product* product;
+  const Linear::Part* part;
   int first_row, rows;
   size_t packed_offset;        // of its rows, in floats from the start of the workspace
   int first_tile, first_task;  // counted over all bands
   int tasks;
 
-  const Matrix& matrix() const { return *product->matrix; }
+  const Matrix& matrix() const { return *part->matrix; }
+  float* out(int row) const { return product->out[first_row + row] + part->first_output; }
   int tiles() const { return ceil_div(rows, kTileRows); }
   int tile_start(int tile) const { return rows * tile / tiles(); }  // tiles of even height
 };
@@ -38,25 +42,10 @@ class Multiplier {
  public:
   explicit Multiplier(ThreadPool& pool) : pool_(pool) {}
 
-  // Computes all the products in one sweep over the cores.
+  // Computes all the products in one sweep over the cores, or two if a gate is a matrix of its own.
   void run(std::span<const Product> products) {
-    auto [packed_floats, tiles, tasks] = plan(products);
-    packed_ = workspace_.reserve(packed_floats + pool_.size() * sizeof(Scratch) / sizeof(float));
-    auto* scratches = reinterpret_cast<Scratch*>(packed_ + packed_floats);
-    pool_.run(tiles, [&](int tile, int) {
-      const Band& band = band_at(tile, &Band::first_tile);
-      with_run(band.matrix().format,
-               [&]<class Run>() { pack_tile<Run>(band, tile - band.first_tile); });
-    });
-    pool_.run(tasks, [&](int task, int thread) {
-      const Band& band = band_at(task, &Band::first_task);
-      with_run(band.matrix().format, [&]<class Run>() {
-        if (panels_for(band.rows) > 1)
-          stream_panels<Run>(band, task - band.first_task, scratches[thread].sums);
-        else
-          sweep_panels<Run>(band, task - band.first_task, scratches[thread]);
-      });
-    });
+    for (bool meeting_gates : {false, true})
+      if (const Totals totals = plan(products, meeting_gates); totals.tasks) run_bands(totals);
   }
 
  private:
@@ -67,7 +56,7 @@ class Multiplier {
   // Each thread's own.
   struct Scratch {
     float sums[kMaxBandRows * kSlabPanels * kPanelWidth];
-    Int16Run slab[kSlab];
+    Int16Run slab[kSlab];  // no unpacked run is larger
   };
 
   struct Totals {
@@ -89,37 +78,71 @@ class Multiplier {
     return 1 << 20;
   }
 
-  Totals plan(std::span<const Product> products) {
+  void run_bands(const Totals& totals) {
+    const auto [packed_floats, tiles, tasks] = totals;
+    packed_ = workspace_.reserve(packed_floats + pool_.size() * sizeof(Scratch) / sizeof(float));
+    auto* scratches = reinterpret_cast<Scratch*>(packed_ + packed_floats);
+    pool_.run(tiles, [&](int tile, int) {
+      const Band& band = band_at(tile, &Band::first_tile);
+      with_run(band.matrix().format,
+               [&]<class Run>() { pack_tile<typename Run::Inputs>(band, tile - band.first_tile); });
+    });
+    pool_.run(tasks, [&](int task, int thread) {
+      const Band& band = band_at(task, &Band::first_task);
+      with_run(band.matrix().format, [&]<class Run>() {
+        if (band.rows <= most_streamed<Run>())
+          stream_panels<Run>(band, task - band.first_task, scratches[thread].sums);
+        else
+          sweep_panels<Run>(band, task - band.first_task, scratches[thread]);
+      });
+    });
+  }
+
+  Totals plan(std::span<const Product> products, bool meeting_gates) {
     Totals totals;
     bands_.clear();
-    for (const Product& product : products) {
-      const Matrix& matrix = *product.matrix;
-      const int rows = product.out.count;
-      const size_t run_bytes =
-          with_run(matrix.format, []<class Run>() { return sizeof(typename Run::Inputs); });
-      const int fitting = band_bytes_ / (std::min(matrix.runs, kSlab) * int(run_bytes));
-      const int count = ceil_div(rows, std::clamp(fitting, kMinBandRows, kMaxBandRows));
-      for (int i = 0; i < count; i++) {
-        int first = int64_t(rows) * i / count, height = int64_t(rows) * (i + 1) / count - first;
-        Band& band =
-            bands_.emplace_back(Band{&product, first, height, totals.packed_floats, totals.tiles,
-                                     totals.tasks, task_count(matrix, height)});
-        totals.packed_floats +=
-            round_up(run_bytes * height * matrix.runs, kCacheLine) / sizeof(float);
-        totals.tiles += band.tiles();
-        totals.tasks += band.tasks;
-      }
-    }
+    for (const Product& product : products)
+      for (const Linear::Part& part : product.weight->parts)
+        if (part.matrix->meets_gate == meeting_gates)
+          with_run(part.matrix->format,
+                   [&]<class Run>() { add_bands<Run>(product, part, totals); });
     return totals;
+  }
+
+  template <class Run>
+  void add_bands(const Product& product, const Linear::Part& part, Totals& totals) {
+    const Matrix& matrix = *part.matrix;
+    const int rows = product.out.count;
+    const size_t run_bytes = sizeof(typename Run::Inputs);
+    const int fitting = band_bytes_ / (std::min(matrix.runs, kSlab) * int(run_bytes));
+    const int count = ceil_div(rows, std::clamp(fitting, kMinBandRows, kMaxBandRows));
+    for (int i = 0; i < count; i++) {
+      int first = int64_t(rows) * i / count, height = int64_t(rows) * (i + 1) / count - first;
+      Band& band = bands_.emplace_back(
+          Band{&product, &part, first, height, totals.packed_floats, totals.tiles, totals.tasks,
+               task_count(matrix, height, height <= most_streamed<Run>())});
+      totals.packed_floats +=
+          round_up(run_bytes * height * matrix.runs, kCacheLine) / sizeof(float);
+      totals.tiles += band.tiles();
+      totals.tasks += band.tasks;
+    }
+  }
+
+  // The most rows for which a format has kernels that stream it. With more, a compact one would
+  // run out of registers.
+  template <class Run>
+  static constexpr int most_streamed() {
+    if (kIsCompact<Run>) return kLanes / 4;
+    int rows = kTileRows;
+    while (panels_for(rows) == 1) rows--;
+    return rows;
   }
 
   // The panels are divided into a lot for each thread, and every lot into as many tasks.
   int lots(const Matrix& matrix) const { return std::min(matrix.panels, pool_.size()); }
 
-  int task_count(const Matrix& matrix, int rows) const {
-    const int panels = panels_for(rows) > 1  ? panels_for(rows)
-                       : matrix.runs > kSlab ? kSlabPanels
-                                             : 1;
+  int task_count(const Matrix& matrix, int rows, bool streaming) const {
+    const int panels = streaming ? panels_for(rows) : matrix.runs > kSlab ? kSlabPanels : 1;
     return lots(matrix) * ceil_div(ceil_div(matrix.panels, lots(matrix)), panels);
   }
 
@@ -128,30 +151,32 @@ class Multiplier {
     return *std::prev(std::partition_point(bands_.begin(), bands_.end(), begun));
   }
 
-  template <class Run>
+  template <class Inputs>
   auto* packed_tile(const Band& band, int first_row) const {  // [runs, the tile's rows]
-    return reinterpret_cast<typename Run::Inputs*>(packed_ + band.packed_offset) +
+    return reinterpret_cast<Inputs*>(packed_ + band.packed_offset) +
            size_t(first_row) * band.matrix().runs;
   }
 
   // Interleaves a tile's rows run by run, so that the inner loop needs one pointer for them all.
-  template <class Run>
-  void pack_tile(const Band& band, int tile) const {
+  template <class Inputs>
+  [[gnu::noinline]] void pack_tile(const Band& band, int tile) const {
     const Product& product = *band.product;
     const int start = band.tile_start(tile), height = band.tile_start(tile + 1) - start;
-    const int whole = product.matrix->inputs / kRun, rest = product.matrix->inputs % kRun;
+    const int32_t* order = band.matrix().order();
+    const int columns = band.matrix().columns, whole = order ? 0 : columns / kRun;
     for (int r = 0; r < height; r++) {
       const int row = band.first_row + start + r;
       const float* x = product.x[product.rows ? product.rows[row] : row];
-      auto* packed = packed_tile<Run>(band, start) + r;
+      auto* packed = packed_tile<Inputs>(band, start) + r;
       // In one loop, each run would wait for its own scale.
       for (int run = 0; run < whole; run++) packed[run * height].measure(x + run * kRun);
-      for (int run = 0; run < whole; run++, x += kRun, packed += height) packed->write(x);
-      if (rest) {
-        float padded[kRun] = {};
-        std::copy_n(x, rest, padded);
-        packed->measure(padded);
-        packed->write(padded);
+      for (int run = 0; run < whole; run++, packed += height) packed->write(x + run * kRun);
+      for (int at = whole * kRun; at < columns; at += kRun, packed += height) {
+        float gathered[kRun] = {};
+        for (int k = at; k < std::min(columns, at + kRun); k++)
+          gathered[k - at] = x[order ? order[k] : k];
+        packed->measure(gathered);
+        packed->write(gathered);
       }
     }
   }
@@ -167,17 +192,22 @@ class Multiplier {
     if (count == 0) return;
     const size_t panel_stride = size_t(stride) * matrix.runs;
     const Tile<Run> tile{
-        .x = packed_tile<Run>(band, 0),
+        .x = packed_tile<typename Run::Inputs>(band, 0),
         .weights = matrix.panel<Run>(first),
         .runs = matrix.runs,
         .panel_stride = panel_stride,
+        .panels = count,
+        .blocks = matrix.blocks(first, 0, stride),
         .sums = sums,
         .ahead = {bytes_of(matrix.panel<Run>(first)) + lead(band.rows),
                   count > 1 ? panel_stride * sizeof(Run) : sizeof(Run) / kStreams, sizeof(Run)}};
     for (int p = 0; p < count; p++) matrix.prefetch_columns(first + p * stride);
-    with_constant<kTileRows>(band.rows, [&](auto rows) {
-      with_constant<panels_for(rows)>(
-          count, [&](auto panels) { Run::template multiply<rows, panels>(tile); });
+    with_constant<most_streamed<Run>()>(band.rows, [&](auto rows) {
+      if constexpr (kIsCompact<Run>)
+        Run::template multiply<rows, panels_for(rows)>(tile);
+      else
+        with_constant<panels_for(rows)>(
+            count, [&](auto panels) { Run::template multiply<rows, panels>(tile); });
       for (int p = 0; p < count; p++)
         finish<rows>(band, first + p * stride, 0, sums + p * rows * kPanelWidth);
     });
@@ -201,7 +231,7 @@ class Multiplier {
   }
 
   // Every tile passes over one slab of one panel, and prefetches its share of the next. The first
-  // unpacks 12-bit weights for the others.
+  // unpacks 12-bit weights for the others, and compact ones are unpacked before all.
   template <class Run>
   void sweep_slab(const Band& band, int panel, int start, const Run* next, float* sums,
                   Int16Run* copy) const {
@@ -211,14 +241,14 @@ class Multiplier {
     auto pass = [&]<class Form>(auto sparse, int t, const Form* weights, auto*... copy) {
       const int row = band.tile_start(t), height = band.tile_start(t + 1) - row;
       const Tile<Form, sparse> tile{
-          .x = packed_tile<Run>(band, row) + start * height,
+          .x = packed_tile<typename Run::Inputs>(band, row) + start * height,
           .weights = weights,
           .runs = length,
           .sums = sums + (matrix.runs > kSlab ? row * kPanelWidth : 0),
           .resume = start > 0,
           .ahead = {bytes_of(next) + t * length * step, length * sizeof(Run) / kStreams, step}};
       for (int r = 0; r < height; r++)
-        prefetch_far(band.product->out[band.first_row + row + r] + panel * matrix.panel_outputs,
+        prefetch_far(band.out(row + r) + panel * matrix.panel_outputs,
                      matrix.panel_outputs * sizeof(float));
       with_constant<kTileRows>(height, [&](auto rows) {
         Form::template multiply<rows, 1>(tile, copy...);
@@ -236,6 +266,9 @@ class Multiplier {
       if (tiles == 1) return pass(std::false_type{}, 0, weights);
       pass(std::false_type{}, 0, weights, copy);
       passes(1, copy);
+    } else if constexpr (kIsCompact<Run>) {
+      const auto* unpacked = Run::unpack(weights, length, matrix.blocks(panel, start), copy);
+      for (int t = 0; t < tiles; t++) pass(std::true_type{}, t, unpacked);
     } else {
       passes(0, weights);
     }
@@ -256,18 +289,28 @@ class Multiplier {
       unrolled<Height>([&](int r) { first[r] += load(bias), second[r] += load(bias + kLanes); });
 
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
-    const Rows<float> out = band.product->out.slice(band.first_row + row, Height);
+    const Rows<float> out{band.out(row), Height, band.product->out.width};
     if (matrix.gated) {
       matrix.activation.apply(first, second);
       unrolled<Height>([&](int r) { store_some(out[r] + column, second[r], left); });
     } else {
-      if (matrix.activation.function != Function::kIdentity)
+      if (matrix.meets_gate)
+        meet_gate(matrix, out, column, first), meet_gate(matrix, out, column + kLanes, second);
+      else if (matrix.activation.function != Function::kIdentity)
         matrix.activation.apply(first), matrix.activation.apply(second);
       unrolled<Height>([&](int r) {
         store_some(out[r] + column, first[r], left);
         store_some(out[r] + column + kLanes, second[r], left - kLanes);
       });
     }
+  }
+
+  // The gate's sums are where the results will go.
+  template <int Height>
+  static void meet_gate(const Matrix& matrix, Rows<float> out, int column, Vec (&up)[Height]) {
+    Vec gate[Height];
+    unrolled<Height>([&](int r) { gate[r] = load_some(out[r] + column, matrix.outputs - column); });
+    matrix.activation.apply(gate, up);
   }
 
   ThreadPool& pool_;

@@ -4,136 +4,196 @@
 #include <vector>
 
 #include "activation.h"
-#include "float_run.h"
-#include "int12_codes.h"
-#include "thread_pool.h"
+#include "formats.h"
 
 namespace LOCKSTEP_ISA {
 
-// Int16 and Int12 are the fixed-point forms of float16 and bfloat16. No weight arrives in them.
-enum class WeightFormat { kFloat32, kFloat16, kBFloat16, kInt16, kInt12, kInt8, kInt4 };
-
-inline bool has_group_scales(WeightFormat format) {
-  return format == WeightFormat::kInt8 || format == WeightFormat::kInt4;
-}
-
-// Calls `body<Run>()` with the format's type of run.
-template <class Body>
-auto with_run(WeightFormat format, Body&& body) {
-  if (format == WeightFormat::kBFloat16) return body.template operator()<FloatRun<BFloat>>();
-  if (format == WeightFormat::kFloat16) return body.template operator()<FloatRun<Half>>();
-  if (format == WeightFormat::kInt16) return body.template operator()<Int16Run>();
-  if (format == WeightFormat::kInt12) return body.template operator()<Int12Run>();
-  if (format == WeightFormat::kInt8) return body.template operator()<IntegerRun<Int8Codes>>();
-  if (format == WeightFormat::kInt4) return body.template operator()<IntegerRun<Int4Codes>>();
-  return body.template operator()<FloatRun<float>>();
-}
-
-// What a matrix is packed from. If gated, it has all the gate rows and then all the up rows.
-struct Source {
-  WeightFormat format;
-  const void* elements;  // [rows, inputs]
-  int rows, inputs;
-  const Half* scales;            // [rows, runs], if the format has group scales
-  const float* gains = nullptr;  // [rows], or null: multiplies each row
-  const float* bias;             // [rows], or null
+// All that decides where a matrix keeps what. `Layout` in packing.py describes the fields.
+struct Layout {
+  int format, rows, inputs, columns;
+  int block, block_factors;
+  bool has_gains, has_bias, reordered;
   Activation activation;
+  bool meets_gate;
 };
 
-// In a gated matrix a panel's first vector holds gate columns and its second their up columns,
-// so the activation needs no pass of its own.
-class Matrix {
+// Consecutive rows of a matrix, as they arrive to be packed. What the layout lacks is null.
+struct Piece {
+  int first_row, rows;
+  const void* elements;       // [rows, columns]
+  const void* factors[2];     // [rows, groups]: scales and mins, or their steps
+  const void* blocks[2];      // [rows, blocks]: scales and mins
+  const float *gains, *bias;  // [rows]
+};
+
+template <class T>
+constexpr int kBytesOf =
+    sizeof(std::conditional_t<std::is_void_v<T>, char, T>) * !std::is_void_v<T>;
+
+// A matrix lies in one stretch of someone else's memory, which may be a file's.
+//
+// If it is gated, its source has all the gate rows and then all the up rows. A panel's first vector
+// holds gate columns and its second their up columns, so the activation needs no pass of its own.
+class Matrix : public Layout {
  public:
-  const WeightFormat format;
-  const Activation activation;
-  const bool gated = activation.gated;
-  const int inputs, outputs;
-  const int runs = ceil_div(inputs, kRun);
+  const bool gated = activation.gated && !meets_gate;
+  const int outputs = gated ? rows / 2 : rows;
+  const int runs = ceil_div(columns, kRun);
   const int panel_outputs = gated ? kLanes : kPanelWidth;
   const int panels = ceil_div(outputs, panel_outputs);
+  const int block_count = block ? ceil_div(columns, block) : 0;
+  const int block_scale_bytes =
+      with_run(format, []<class Run>() { return kBytesOf<typename Run::Factors::BlockScale>; });
 
-  Matrix(const Source& source, Arena& arena, ThreadPool& pool)
-      : format(source.format),
-        activation(source.activation),
-        inputs(source.inputs),
-        outputs(gated ? source.rows / 2 : source.rows),
-        gains_(source.gains ? size_t(panels) * kPanelWidth : 0),
-        bias_(source.bias ? size_t(panels) * kPanelWidth : 0) {
-    with_run(format, [&]<class Run>() {
-      memory_ = arena.allocate(size_t(panels) * runs * sizeof(Run));
-      pool.run(panels, [&](int index, int) { pack_panel<Run>(source, index); });
-    });
+  explicit Matrix(const Layout& layout) : Layout(layout), block_offsets_(block ? runs : 0) {
+    for (int run = 0; int& offset : block_offsets_) offset = run++ * kRun / block * block_bytes();
+    const size_t lanes = size_t(panels) * kPanelWidth;
+    auto after = [](size_t start, size_t bytes) { return start + round_up(bytes, kCacheLine); };
+    blocks_ = after(0, with_run(format, []<class Run>() { return sizeof(Run); }) * panels * runs);
+    gains_ = after(blocks_, size_t(panels) * block_count * block_bytes());
+    bias_ = after(gains_, has_gains * lanes * sizeof(float));
+    order_ = after(bias_, has_bias * lanes * sizeof(float));
+    bytes_ = after(order_, reordered * size_t(columns) * sizeof(int32_t));
   }
+
+  size_t bytes() const { return bytes_; }
+  bool placed() const { return memory_; }
+  void place(std::byte* memory) { memory_ = memory; }  // zeroed, or written by such a matrix
 
   template <class Run>
   Run* panel(int index) const {  // [runs]
-    return reinterpret_cast<Run*>(memory_.get()) + size_t(index) * runs;
+    return at<Run>(0) + size_t(index) * runs;
   }
 
-  const float* gains(int panel) const {
-    return gains_.empty() ? nullptr : &gains_[size_t(panel) * kPanelWidth];
+  Blocks blocks(int panel, int first_run = 0, int panel_stride = 1) const {
+    if (!block) return {};
+    const size_t each = size_t(block_count) * block_bytes();
+    return {at<std::byte>(blocks_ + panel * each), &block_offsets_[first_run], panel_stride * each,
+            block_bytes() - kPanelWidth * block_scale_bytes};
   }
 
-  const float* bias(int panel) const {
-    return bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanelWidth];
-  }
+  float* gains(int panel) const { return has_gains ? lanes_of(gains_, panel) : nullptr; }
+  float* bias(int panel) const { return has_bias ? lanes_of(bias_, panel) : nullptr; }
+  int32_t* order() const { return reordered ? at<int32_t>(order_) : nullptr; }  // [columns]
 
   void prefetch_columns(int panel) const {
     for (const float* some : {gains(panel), bias(panel)})
       if (some) prefetch_far(some, sizeof(float[kPanelWidth]) + kCacheLine);
   }
 
+  // Threads may write at once, to different panels.
+  void write(const Piece& piece) {
+    for (int row = 0, count; row < piece.rows; row += count) {
+      const int first = piece.first_row + row;
+      count = std::min(
+          {piece.rows - row, outputs - first % outputs, kLanes - locate(first).second % kLanes});
+      with_run(format, [&]<class Run>() { write_half_panel<Run>(piece, row, count); });
+    }
+    for (int row = 0; row < piece.rows; row++) write_factors(piece, row);
+  }
+
   // One row of the source, which lets a tied embedding share the output head's memory.
   void read_row(int row, float scale, float* out) const {
-    if (!gains_.empty()) scale *= gains_[row];
+    const auto [index, lane] = locate(row);
+    if (has_gains) scale *= gains(index)[lane];
+    if (reordered) std::fill_n(out, inputs, 0.0f);
     with_run(format, [&]<class Run>() {
-      const Run* from = panel<Run>(row / kPanelWidth);
-      for (int k = 0; k < inputs; k++)
-        out[k] = from[k / kRun].read(row % kPanelWidth, k % kRun) * scale;
+      for (int run = 0; run < runs; run++) {
+        float weights[kRun];
+        panel<Run>(index)[run].read(lane, block ? blocks(index).of(0, run) : Block{}, weights);
+        for (int k = run * kRun; k < std::min(columns, (run + 1) * kRun); k++)
+          if (reordered)
+            out[order()[k]] += weights[k % kRun] * scale;
+          else
+            out[k] = weights[k % kRun] * scale;
+      }
     });
   }
 
  private:
+  template <class T>
+  T* at(size_t offset) const {
+    return reinterpret_cast<T*>(memory_ + offset);
+  }
+
+  float* lanes_of(size_t offset, int panel) const {
+    return at<float>(offset) + size_t(panel) * kPanelWidth;
+  }
+
+  int block_bytes() const { return block_factors * kPanelWidth * block_scale_bytes; }
+
+  // The panel of a source's row, and its column there.
+  std::pair<int, int> locate(int row) const {
+    const int output = row % outputs;
+    return {output / panel_outputs, output % panel_outputs + row / outputs * kLanes};
+  }
+
+  // `count` rows of the piece, which all fall in one half of a panel.
   template <class Run>
-  void pack_panel(const Source& source, int index) {
-    constexpr int kStretch = 8;  // runs transposed at a time, to stay in L1
-    const auto* elements = static_cast<const typename Run::Element*>(source.elements);
-    for (int start = 0; start < runs; start += kStretch) {
-      for (int column = 0; column < kPanelWidth; column++) {
-        const int output = index * panel_outputs + column % panel_outputs;
-        if (output >= outputs) continue;
-        const size_t row = output + column / panel_outputs * outputs;
-        if (source.gains) gains_[size_t(index) * kPanelWidth + column] = source.gains[row];
-        if (source.bias) bias_[size_t(index) * kPanelWidth + column] = source.bias[row];
-        for (int run = start; run < std::min(runs, start + kStretch); run++)
-          panel<Run>(index)[run].write(column, elements + row * inputs + run * kRun,
-                                       std::min(kRun, inputs - run * kRun),
-                                       source.scales ? source.scales[row * runs + run] : Half{});
+  void write_half_panel(const Piece& piece, size_t row, int count) {
+    using Element = typename Run::Element;
+    using Factors = typename Run::Factors;
+    constexpr int kInWord = Columns<Element>::kInWord;
+    const auto [index, column] = locate(piece.first_row + int(row));
+    const int lane = column % kLanes, width = columns, length = runs;
+    const auto* elements = static_cast<const Element*>(piece.elements) + row * width;
+    Run* to = panel<Run>(index);
+    Columns<Element> turned{
+        .words = {}, .present = Bits((lane_numbers() >= lane) & (lane_numbers() < lane + count))};
+    for (int run = 0; run < length; run++) {
+      for (int r = 0; r < count; r++) {
+        const Element* from = elements + size_t(r) * width + run * kRun;
+        Element padded[kRun];
+        if (const int left = width - run * kRun; left < kRun) {
+          std::fill(std::copy_n(from, left, padded), padded + kRun, Element{});
+          from = padded;
+        }
+        unrolled<kRun / kInWord>([&](int word) {
+          std::memcpy(reinterpret_cast<uint32_t*>(&turned.words[word]) + lane + r,
+                      from + word * kInWord, sizeof(uint32_t));
+        });
+      }
+      to[run].write(column / kLanes, turned);
+      if constexpr (!std::is_void_v<typename Factors::Stored>) {
+        unrolled<(1 + Factors::kMins) * Factors::kGroups>([&](int i) {
+          const int factor = i / Factors::kGroups, group = i % Factors::kGroups;
+          const auto* all = static_cast<const typename Factors::Stored*>(piece.factors[factor]);
+          for (int r = 0; r < count; r++)
+            to[run].factors.write(Factor(factor), group, column + r,
+                                  all[((row + r) * length + run) * Factors::kGroups + group]);
+        });
       }
     }
   }
 
-  Memory memory_;
-  std::vector<float> gains_, bias_;  // [panels, kPanelWidth], or empty
+  void write_factors(const Piece& piece, size_t row) {
+    const auto [index, lane] = locate(piece.first_row + int(row));
+    if (has_gains) gains(index)[lane] = piece.gains[row];
+    if (has_bias) bias(index)[lane] = piece.bias[row];
+    auto copy_blocks = [&]<class T>(T) {
+      T* to = at<T>(blocks_) + size_t(index) * block_count * block_factors * kPanelWidth + lane;
+      for (int b = 0; b < block_count; b++)
+        for (int factor = 0; factor < block_factors; factor++, to += kPanelWidth)
+          *to = static_cast<const T*>(piece.blocks[factor])[row * block_count + b];
+    };
+    block_scale_bytes == sizeof(Half) ? copy_blocks(Half{}) : copy_blocks(float{});
+  }
+
+  std::byte* memory_ = nullptr;
+  size_t blocks_, gains_, bias_, order_, bytes_;  // where each begins, after the runs
+  std::vector<int> block_offsets_;                // [runs]
 };
 
-// From a source of float16 or bfloat16.
-inline std::shared_ptr<Matrix> pack_fixed_point(Source source, WeightFormat format, Arena& arena,
-                                                ThreadPool& pool) {
-  const auto codes = std::make_unique_for_overwrite<int16_t[]>(size_t(source.rows) * source.inputs);
-  std::vector<float> gains(source.rows);
-  pool.for_rows(source.rows, source.inputs, [&](int row) {
-    const size_t start = size_t(row) * source.inputs;
-    auto fix = [&]<class T>(T) {
-      return fix_weights(static_cast<const T*>(source.elements) + start, source.inputs,
-                         &codes[start]);
-    };
-    gains[row] = source.format == WeightFormat::kFloat16 ? fix(Half{}) : fix(BFloat{});
-  });
-  source.format = format;
-  source.elements = codes.get();
-  source.gains = gains.data();
-  return std::make_shared<Matrix>(source, arena, pool);
-}
+// Matrices that share their inputs, with their outputs side by side. Those that meet a gate come
+// last, and start again from the first output.
+struct Linear {
+  struct Part {
+    std::shared_ptr<const Matrix> matrix;
+    int first_output;
+  };
+
+  std::vector<Part> parts;
+  int inputs, outputs;
+};
 
 }  // namespace LOCKSTEP_ISA

@@ -8,53 +8,10 @@
 
 namespace LOCKSTEP_ISA {
 
-// NumPy has no bfloat16, so weights and their scales arrive as rows of bytes, in `format`.
-inline std::shared_ptr<Matrix> pack(Runtime& runtime, Bytes weight, WeightFormat format,
-                                    WeightFormat packed, std::optional<Bytes> scales,
-                                    std::optional<Floats> bias, const Activation& activation) {
-  using enum WeightFormat;
-  const auto raw = rows_of(weight);
-  const int size = with_run(format, []<class Run>() { return int(sizeof(typename Run::Element)); });
-  require(raw.count && raw.width && raw.width % size == 0 && !(activation.gated && raw.count % 2),
-          "the weight has the wrong shape");
-  require(format != kInt16 && format != kInt12, "weights do not come in fixed point");
-  require(scales.has_value() == has_group_scales(format),
-          "integer weights, and no others, need scales");
-  require(packed == format || (format == kFloat16 && packed == kInt16) ||
-              (format == kBFloat16 && packed == kInt12),
-          "only 16-bit weights go into fixed point");
-  if (format == kInt4) {
-    uint8_t biased = 0;
-    for (uint8_t code : std::span(weight.data(), weight.size())) biased |= uint8_t(code + 8);
-    require(biased < 16, "a code does not fit 4 bits");
-  }
-  const int inputs = raw.width / size, scale_bytes = ceil_div(inputs, kRun) * sizeof(Half);
-  const Source source{.format = format,
-                      .elements = raw.data,
-                      .rows = raw.count,
-                      .inputs = inputs,
-                      .scales = scales ? reinterpret_cast<const Half*>(
-                                             rows_of(*scales, raw.count, scale_bytes).data)
-                                       : nullptr,
-                      .bias = bias ? span_of(*bias, raw.count).data() : nullptr,
-                      .activation = activation};
-  if (packed != format) return pack_fixed_point(source, packed, runtime.arena, runtime.pool);
-  return std::make_shared<Matrix>(source, runtime.arena, runtime.pool);
-}
-
-inline void make_experts(Experts* self, std::vector<std::shared_ptr<Matrix>> gate_up,
-                         std::vector<std::shared_ptr<Matrix>> down) {
-  require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
-  for (size_t e = 0; e < down.size(); e++)
-    require(gate_up[e]->inputs == down[0]->outputs && gate_up[e]->outputs == down[0]->inputs &&
-                down[e]->inputs == down[0]->inputs && down[e]->outputs == down[0]->outputs,
-            "the experts differ in shape");
-  new (self) Experts{std::move(gate_up), std::move(down)};
-}
-
-inline void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int first_id,
+inline void embed(Runtime& runtime, Indices token_ids, const Linear& linear, int first_id,
                   float scale, Output result) {
-  require(!table.gated, "a gated matrix is no embedding");
+  const Matrix& table = *linear.parts[0].matrix;
+  require(linear.parts.size() == 1 && !table.gated, "an embedding is one plain matrix");
   const auto ids = span_of(token_ids);
   const auto out = rows_of(result, int(ids.size()), table.inputs);
   runtime.launch([=, &runtime, &table] {
@@ -67,9 +24,9 @@ inline void embed(Runtime& runtime, Indices token_ids, const Matrix& table, int 
   });
 }
 
-inline void linear(Runtime& runtime, Input input, const Matrix& matrix, Output result) {
-  const auto x = rows_of(input, kAny, matrix.inputs);
-  const Product product{&matrix, x, nullptr, rows_of(result, x.count, matrix.outputs)};
+inline void linear(Runtime& runtime, Input input, const Linear& weight, Output result) {
+  const auto x = rows_of(input, kAny, weight.inputs);
+  const Product product{&weight, x, nullptr, rows_of(result, x.count, weight.outputs)};
   runtime.launch([=, &runtime] { runtime.multiplier.run({&product, 1}); });
 }
 

@@ -3,11 +3,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention_calls.h"
 #include "instruction_sets.h"
 #include "model_calls.h"
+#include "packing_calls.h"
 #include "recurrence_calls.h"
 #include "sampling_calls.h"
 
@@ -38,14 +40,7 @@ void define(nb::class_<Runtime>& runtime, const char* name,
 
 NB_MODULE(LOCKSTEP_MODULE, m) {
   m.def("instruction_sets", instruction_sets);
-  nb::enum_<WeightFormat>(m, "WeightFormat")
-      .value("float32", WeightFormat::kFloat32)
-      .value("float16", WeightFormat::kFloat16)
-      .value("bfloat16", WeightFormat::kBFloat16)
-      .value("int16", WeightFormat::kInt16)
-      .value("int12", WeightFormat::kInt12)
-      .value("int8", WeightFormat::kInt8)
-      .value("int4", WeightFormat::kInt4);
+  m.def("weight_formats", [] { return std::vector(kFormatNames.begin(), kFormatNames.end()); });
   nb::enum_<CacheFormat>(m, "CacheFormat")
       .value("float32", CacheFormat::kFloat32)
       .value("float16", CacheFormat::kFloat16)
@@ -58,9 +53,19 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .value("relu2", Function::kRelu2)
       .value("clamped_silu", Function::kClampedSilu);
   nb::class_<Activation>(m, "Activation").def(nb::init<Function, bool, float, float>());
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  m.def("to_fixed_point", to_fixed_point, unlocked);
+  m.def("quantize", quantize, unlocked);
   nb::class_<Matrix>(m, "Matrix")
-      .def_ro("inputs", &Matrix::inputs)
-      .def_ro("outputs", &Matrix::outputs);
+      .def("__init__", make_matrix)
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def("place", place_matrix, nb::arg().noconvert(), nb::keep_alive<1, 2>())
+      .def("write_order", write_order)
+      .def("write", write_rows, unlocked);
+  nb::class_<Linear>(m, "Linear")
+      .def("__init__", make_linear)
+      .def_ro("inputs", &Linear::inputs)
+      .def_ro("outputs", &Linear::outputs);
   nb::class_<Experts>(m, "Experts").def("__init__", make_experts);
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", make_cache)
@@ -75,9 +80,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
 
   nb::class_<Runtime> runtime(m, "Runtime");
   runtime.def("__init__", make_runtime)
+      .def("allocate", allocate)
       .def("begin_recording", &Runtime::begin_recording)
       .def("end_recording", &Runtime::end_recording);
-  define(runtime, "pack", pack);
   define(runtime, "embed", embed);
   define(runtime, "linear", linear);
   define(runtime, "add_rms_norm", add_rms_norm);

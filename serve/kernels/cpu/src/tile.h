@@ -3,9 +3,10 @@
 // A panel is two vectors of output columns. It is stored as runs, each of kRun inputs, and every
 // weight format is a type of run that provides:
 //
-//   Element, write, read      what a column is packed from, and reading it back as floats
-//   Inputs                    one row's activations for one run, in the form that it multiplies
-//   multiply<Height, Panels>  the inner loop
+//   Element, write, read      what it is packed from, into zeroed memory; reading a column as
+//   floats Factors                   what its elements are scaled by; see factors.h Inputs one
+//   row's activations for one run, in the form that it multiplies multiply<Height, Panels>  the
+//   inner loop
 #pragma once
 
 #include "elementary.h"
@@ -45,14 +46,42 @@ struct Lookahead {
   }
 };
 
+// A run's elements for half of a panel, on their way in. Each lane has consecutive ones of a
+// column.
+template <class Element>
+struct Columns {
+  static constexpr int kInWord = sizeof(uint32_t) / sizeof(Element);
+
+  Bits words[kRun / kInWord];
+  Bits present;  // all ones in the lanes to be written; the others' words are 0
+};
+
+// The scale and the min of each column for a block of runs, in formats that have them.
+struct Block {
+  const std::byte* scales;
+  int to_mins;  // in bytes; 0 where the scales serve as mins
+};
+
+// Where the blocks of some panels are.
+struct Blocks {
+  const std::byte* start;
+  const int* offsets;  // [runs], in bytes
+  size_t stride;       // from one panel to the next
+  int to_mins;
+
+  Block of(int panel, int run) const { return {start + panel * stride + offsets[run], to_mins}; }
+};
+
 template <class Run, bool Sparse = false>
 struct Tile {
   const typename Run::Inputs* x;  // [runs, rows]
   const Run* weights;             // [panels, runs]
   int runs;
   size_t panel_stride = 0;  // in runs
-  float* sums;              // [panels, rows, kPanelWidth]
-  bool resume = false;      // start from `sums` instead of zero
+  int panels = 1;
+  Blocks blocks = {};
+  float* sums;          // [panels, rows, kPanelWidth]
+  bool resume = false;  // start from `sums` instead of zero
   Lookahead<Sparse> ahead;
 
   const Run& run_of(int panel, int run) const { return weights[panel * panel_stride + run]; }

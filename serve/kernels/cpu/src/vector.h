@@ -5,10 +5,11 @@
 // Each instruction set has a header that defines:
 //   kSumRegisters     how many vectors of running sums a tile may hold, beside its operands
 //   fma, any_greater  over floats
-//   load, load_shorts which widen float16 and int8
+//   load, load_shorts which widen 16-bit floats and int8, as does load_ints
+//   look_up           which replaces each byte by that entry of a table of 16
 //   add_dot_shorts    which multiplies elements, and adds each product to the sum that lies over it
 //   add_dot_bytes     likewise, into ByteSums. Bytes are unsigned in `a` and signed in `b`. Without
-//                     VNNI their sums have 16 bits, and `a` must be below 128.
+//                     VNNI their sums have 16 bits and wrap, and `a` must be below 128.
 #pragma once
 
 #include <algorithm>
@@ -60,7 +61,16 @@ inline Vec splat(float value) { return value - Vec{}; }
 
 inline Vec load(const float* from) { return load_as<Vec>(from); }
 
+inline Vec load(const int8_t* from) { return __builtin_convertvector(load_ints(from), Vec); }
+
 inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// Sets the bits of `v` in memory, and leaves the others.
+template <class V>
+void merge(void* to, V v) {
+  v |= load_as<V>(to);
+  std::memcpy(to, &v, sizeof v);
+}
 
 // Loads at most `count` lanes, for the ragged end of a row.
 inline Vec load_some(const float* from, int count, float rest = 0) {

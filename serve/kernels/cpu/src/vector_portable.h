@@ -19,6 +19,20 @@ inline Shorts load_shorts(const int8_t* from) {
   return __builtin_convertvector(load_as<Bytes>(from), Shorts);
 }
 
+inline Vec load(const BFloat* from) {
+  using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+  return Vec(__builtin_convertvector(load_as<Halves>(from), Bits) << 16);
+}
+
+inline Ints load_ints(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
+inline Shorts look_up(const uint8_t* table, Shorts bytes) {
+  uint8_t each[sizeof bytes];
+  std::memcpy(each, &bytes, sizeof bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return load_as<Shorts>(each);
+}
+
 inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
   const Ints even = (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16);
   return Ints(Bits(sums) + Bits(even) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
@@ -26,7 +40,7 @@ inline Ints add_dot_shorts(Ints sums, Shorts a, Shorts b) {
 
 using ByteSums = Shorts;
 inline ByteSums add_dot_bytes(ByteSums sums, Shorts a, Shorts b) {
-  return sums + ((a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+  return Shorts(Words(sums) + Words((a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8)));
 }
 
 #if defined(__aarch64__)

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set's registers, and the 16-bit floats that load into them.
+// Vectors as wide as the instruction set's registers, and the small floats that load into them.
 #pragma once
 
 #include <cstdint>
@@ -18,9 +18,11 @@ using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint16_t __attribute__((vector_size(kLanes * 4)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class E4M3 : int8_t {};
 
 template <class T>
 T load_as(const void* from) {
