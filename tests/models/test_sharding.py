@@ -55,9 +55,10 @@ class Collectives:
 class CountingKernels(CpuKernels):
     packed = 0
 
-    def pack_linear(self, weight, bias, activation=None):
-        self.packed += sum(part.shape[0] * part.shape[1] for part in weight)
-        return super().pack_linear(weight, bias, activation)
+    def matrices(self, jobs):
+        packed = super().matrices(jobs)
+        self.packed += sum(m.layout.rows * m.layout.inputs for each in packed for m in each)
+        return packed
 
 
 def on_every_rank(folder, size, work, **options):

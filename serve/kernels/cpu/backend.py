@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from itertools import repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
-from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.cpu.formats import dtype_name
-from serve.kernels.cpu.packing import Job, Packing
+from serve.kernels.cpu.packer import CpuPacker
+from serve.kernels.cpu.packing import Packing
 from serve.kernels.protocol import (
     Batch,
     Biases,
@@ -26,7 +25,6 @@ from serve.kernels.protocol import (
     Collectives,
     Convolution,
     Draws,
-    ExpertBiases,
     GatedNorm,
     Norm,
     Penalties,
@@ -34,7 +32,6 @@ from serve.kernels.protocol import (
     Routing,
     Scan,
     TopLogprobs,
-    Weight,
 )
 
 if TYPE_CHECKING:
@@ -45,10 +42,8 @@ _MAX_CAPTURED_ROWS = 64  # beyond it a step is long enough to hide the Python
 _Ints = NDArray[np.int32]
 
 
-class CpuKernels:
+class CpuKernels(CpuPacker):
     """The C++ back end, in one of its builds and with threads of its own."""
-
-    device = torch.device("cpu")
 
     def __init__(
         self, threads: int, instruction_set: str | None = None, fixed_point: bool = True
@@ -59,29 +54,8 @@ class CpuKernels:
         self._fixed_point = fixed_point and build != "portable"
         self.name = f"cpu-{build}{'-fixed-point' * self._fixed_point}"
         self._runtime = self._extension.Runtime(threads)
-        self._packing = Packing(self._extension, self._runtime, threads, self._fixed_point)
+        super().__init__(Packing(self._extension, self._runtime, threads, self._fixed_point))
         self._empty = BufferPool().empty
-
-    def pack_linear(
-        self, weight: Weight, bias: Tensor | None, activation: Activation | None = None
-    ) -> Linear:
-        return self._pack([Job(weight, bias, activation)])[0]
-
-    def pack_experts(
-        self,
-        gate_ups: Iterable[Weight],
-        downs: Iterable[Weight],
-        activation: Activation = SWIGLU,
-        biases: ExpertBiases | None = None,
-    ) -> ExpertMatrices:
-        firsts, seconds = biases or (repeat(None), repeat(None))
-        return self._extension.Experts(
-            self._pack(map(Job, gate_ups, firsts, repeat(activation))),
-            self._pack(map(Job, downs, seconds)),
-        )
-
-    def _pack(self, jobs: Iterable[Job]) -> list[Linear]:
-        return [self._packing.linear(matrices) for matrices in self._packing.pack(jobs)]
 
     def weight_bits(self, weights: torch.dtype) -> int:
         return 12 if self._fixed_point and weights == torch.bfloat16 else 8 * weights.itemsize
@@ -119,9 +93,6 @@ class CpuKernels:
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
-
-    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
-        return self._pack(map(Job, weights))
 
     def linear_heads(self, x: Tensor, weights: Sequence[Linear], kept: int) -> Tensor:
         out = self._empty(x.shape[0], len(weights) * (kept + weights[0].outputs))

@@ -24,7 +24,7 @@ from serve.kernels.quantization import GROUP_SIZE, Quantized
 from serve.kernels.stored import StoredWeight, Weight, parts_of
 
 if TYPE_CHECKING:
-    from serve.kernels.cpu.native import Extension, Linear, Matrix, Runtime
+    from serve.kernels.cpu.native import ExpertMatrices, Extension, Linear, Matrix, Runtime
 
 _FIXED_POINT = {"float16": "fixed16", "bfloat16": "fixed12"}  # what such weights are packed as
 _PANEL = 32  # no panel has more outputs, so tasks that are cut here share none
@@ -103,6 +103,9 @@ class Packing:
         for matrix, each in zip(matrices, packed, strict=True):
             matrix.place(each.memory)
         return self._extension.Linear(matrices)
+
+    def experts(self, gate_ups: Sequence[Linear], downs: Sequence[Linear]) -> ExpertMatrices:
+        return self._extension.Experts(gate_ups, downs)
 
     def _matrix(self, layout: Layout) -> Matrix:
         (name, *settings), extension = layout.activation, self._extension
