@@ -151,14 +151,15 @@ class Listing:
         return Path(path) if isinstance(path, str) else None
 
     def read(self, name: str, offset: int, count: int) -> bytes:
-        from huggingface_hub import get_session, hf_hub_url, utils
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         url = hf_hub_url(self.config.model, name, revision=self.commit)
-        headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         headers["Range"] = f"bytes={offset}-{offset + count - 1}"
         stream = get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT)
         with _hub_errors(self.config), stream as response:
-            utils.hf_raise_for_status(response)
+            hf_raise_for_status(response)
             data, skipped = bytearray(), 0 if response.status_code == 206 else offset
             for chunk in response.iter_bytes():  # a mirror may ignore the range, and send it all
                 data += chunk[skipped:]

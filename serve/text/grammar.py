@@ -84,7 +84,8 @@ class _MatcherConstraint:
 
 def read_vocabulary(folder: Path, vocab_size: int) -> tuple[str, int, list[int] | None]:
     """The arguments of llguidance's tokenizer: its definition, its size and its end tokens."""
-    definition = _read_definition(folder) | {"padding": None, "truncation": None}
+    definition = _read_definition(folder)
+    definition |= {"padding": None, "truncation": None}
     added = _configured_tokens(folder) | {each["id"]: each for each in definition["added_tokens"]}
     definition["added_tokens"] = [added[id_] for id_ in sorted(added)]
     known = max(len(definition["model"]["vocab"]), max(added, default=0) + 1)

@@ -26,9 +26,16 @@ from tests.checkpoints import (
     save_tokenizer,
     shaken_copy,
 )
+from tests.kernels.devices import DEVICE, hasten_interpreter
 from tests.models.cases import CASES, LATENT, YARN, Case
 from tests.models.gguf_writer import Type, convert, random_blocks, write_gguf
-from tests.models.test_sharding import CountingKernels, expected_scores, on_every_rank, score
+from tests.models.test_sharding import (
+    PROMPT,
+    CountingKernels,
+    expected_scores,
+    on_every_rank,
+    score,
+)
 from tests.server import running_server
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3, prompt_logprobs=3)
@@ -122,6 +129,18 @@ def test_fused_projections_and_experts_are_taken_apart(tmp_path):
 
 def test_quantized_weights_match_transformers_on_the_same_values(quantized):
     check(*quantized, kernels="reference", dtype="float32")
+
+
+@pytest.mark.large
+def test_quantized_weights_run_on_triton(quantized):
+    hasten_interpreter()
+    file, folder = quantized
+    scored = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    with LLM(file, device=DEVICE, kernels="triton", kv_cache_memory_bytes=2**23) as llm:
+        [result] = llm.generate({"prompt_token_ids": PROMPT}, scored, use_tqdm=False)
+    entries = zip(PROMPT[1:], result.prompt_logprobs[1:], strict=True)
+    expected = expected_scores(folder).expected
+    assert [entry[id_].logprob for id_, entry in entries] == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("size", [1, 3])

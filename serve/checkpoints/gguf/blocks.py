@@ -62,8 +62,8 @@ def _q8_0(blocks: Bytes) -> Quantized:
 
 
 def _q2_k(blocks: Bytes) -> Quantized:
-    steps, codes, scale, least = _fields(blocks, 16, 64, 2, 2)
-    return _with_mins(_unpack(codes, 2, 32), 2, scale, least, steps & 15, steps >> 4)
+    pairs, codes, scale, least = _fields(blocks, 16, 64, 2, 2)
+    return _with_mins(_unpack(codes, 2, 32), 2, scale, least, *_nibbles(pairs))
 
 
 def _q3_k(blocks: Bytes) -> Quantized:
@@ -159,7 +159,12 @@ def _six_bit_steps(steps: Bytes, min_steps: Bytes, rest: Bytes) -> tuple[Bytes, 
         halves = first & 63, low | (first >> 2 & 48)
         return np.hstack([half.view(np.uint32) for half in halves]).view(np.uint8)
 
-    return eight(steps, rest & 15), eight(min_steps, rest >> 4)
+    low_steps, low_min_steps = _nibbles(rest)
+    return eight(steps, low_steps), eight(min_steps, low_min_steps)
+
+
+def _nibbles(packed: Bytes) -> tuple[Bytes, Bytes]:
+    return packed & np.uint8(15), packed >> np.uint8(4)
 
 
 def _five_bits(low: Bytes, high: Bytes) -> Bytes:

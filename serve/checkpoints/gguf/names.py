@@ -96,7 +96,8 @@ def select(rows: Index, chosen: Index | Sequence[int]) -> Index:
 
 def find_views(fields: Fields) -> dict[str, View]:
     """By our names. Raises StartupError if the file has a tensor whose meaning is unknown."""
-    architecture, tensors, views = find_architecture(fields), fields.header.tensors, {}
+    architecture, tensors = find_architecture(fields), fields.header.tensors
+    views: dict[str, View] = {}
     unused = range(len(fields.layers), fields.get("block_count", int))
     for tensor in tensors.values():
         layer, rest = split_name(tensor)
@@ -107,9 +108,10 @@ def find_views(fields: Fields) -> dict[str, View]:
                 f"{fields.file} has the tensor {tensor.name[:80]!r}, which is not supported in "
                 f"the architecture {fields.architecture}."
             )
-        if name.endswith(".scale"):
+        if name.endswith(".scale"):  # the gain of the weight that is named alike
             continue
-        gain, rows = None, tensor.shape[len(tensor.shape) == 3 and "_exps" in rest]
+        stacked = len(tensor.shape) == 3 and "_exps" in rest
+        gain, rows = None, tensor.shape[1 if stacked else 0]
         if rest.endswith(".weight") and rest.replace(".weight", ".scale") not in architecture.names:
             gain = tensors.get(tensor.name.replace(".weight", ".scale"))
         views |= dict(_restored(fields, architecture, name, View(tensor, range(rows), gain=gain)))
