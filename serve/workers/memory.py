@@ -46,6 +46,8 @@ class Memory:
             advice = "Choose a smaller model"
             if bits > 8.5:
                 advice = "Set dtype to bfloat16" if bits > 16 else "Set quantization to int8"
+            if not self._on_gpu:
+                advice += ", or set weight_cache_dir to page them from disk"
             raise StartupError(
                 f"{whose} need {_size(needed)} of memory, but {_size(free)} is free. {advice}."
             )

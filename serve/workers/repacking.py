@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate, chain
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -35,27 +35,25 @@ class _Packed:
     biases: list[Tensor]
 
 
+Kept: TypeAlias = dict[object, _Packed]
+
+
 class ReusingPacker:
     """A packer for one load, which notes what it packs and can take over that of the load before.
 
     A matrix is known by its tensors' names, so its source must be as lazy as a `StoredWeight`.
     """
 
-    def __init__(self, packer: Packer) -> None:
+    def __init__(self, packer: Packer, inherited: Kept) -> None:
         self.device = packer.device
-        self._packer = packer
-        self._packed: dict[object, _Packed] = {}
-        self._inherited: dict[object, _Packed] = {}
+        self._packer, self._inherited = packer, inherited
+        self._packed: Kept = {}
         self._calls: Counter[object] = Counter()  # one tensor may be cut into several matrices
 
-    def inherit(self, earlier: "ReusingPacker", stale: Set[str]) -> None:
-        """Take what the `stale` modules have no part in. The rest is let go of at once."""
-        self._inherited = {k: p for k, p in earlier._packed.items() if not p.modules & stale}
-        earlier._packed.clear()
-
-    def finish(self) -> None:
-        """Let go of what this load had no use for, such as a head that is now tied."""
-        self._inherited.clear()
+    def take_all_but(self, stale: Set[str]) -> Kept:
+        """What the `stale` modules have no part in. The rest is let go of at once."""
+        packed, self._packed = self._packed, {}
+        return {key: each for key, each in packed.items() if not each.modules & stale}
 
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None

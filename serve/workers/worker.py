@@ -28,8 +28,9 @@ from serve.workers.protocol import (
     ValidateWeights,
     WorkerCommand,
 )
-from serve.workers.repacking import PatchReader, ReusingPacker, patched_modules
+from serve.workers.repacking import Kept, PatchReader, ReusingPacker, patched_modules
 from serve.workers.runner import LoadedModel, Runner
+from serve.workers.weight_cache import WeightCache
 
 # With these, drafts and snapshots never run short of pages. See `StateCache`.
 _PAGES_PER_SLOT, _SPARE_PAGES = 4, 32
@@ -98,24 +99,31 @@ class Worker:
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
         config, kernels = self._config, self._kernels
-        source, reusing = open_source(model), ReusingPacker(kernels)
-        is_partial = self._hand_over(model, source, reusing)
+        source = open_source(model)
+        kept = self._take_unpatched(model, source)
         self._drop(weights=True)
+        plain = Loader(model, config, self._mesh, kernels, precision, source)
+        dtype, cache_dtype = plain.dtype, self._cache_dtype(plain.dtype)
+
+        def load(packer: Packer) -> tuple[Decoder, ReusingPacker]:
+            reusing = ReusingPacker(packer, kept)
+            loader = Loader(model, config, self._mesh, reusing, precision, source)
+            return Decoder.load(model.spec, loader), reusing
+
+        cache = WeightCache.of(config, model, self._mesh, kernels)
+        if not (loaded_weights := cache and cache.load(load)):
+            if not kept:
+                bits = plain.bits + 0.5 if plain.bits else kernels.weight_bits(dtype)
+                count = model.spec.num_weights / config.ranks_per_replica
+                self._memory.check_weights(count, source.bits or bits)
+            loaded_weights = load(kernels)
+        decoder, reusing = loaded_weights
+        kept.clear()  # what this load had no use for, such as a head that is now tied
         # Experts that move must be freed, and so cannot be kept for the next update.
-        packer: Packer = kernels if config.enable_eplb else reusing
-        loader = Loader(model, config, self._mesh, packer, precision, source)
-        dtype = loader.dtype
-        cache_dtype = self._cache_dtype(dtype)
-        bits = loader.bits + 0.5 if loader.bits else kernels.weight_bits(dtype)
-        bits = loader.source.bits or bits
-        if not is_partial:
-            self._memory.check_weights(model.spec.num_weights / config.ranks_per_replica, bits)
-        decoder = Decoder.load(model.spec, loader)
-        reusing.finish()
         self._packed = None if config.enable_eplb else (model.weights.stamp, reusing)
         balancer = None
         if config.enable_eplb:
-            balancer = Balancer(decoder, loader, model.weights.watch())
+            balancer = Balancer(decoder, plain, model.weights.watch())
         activations = kernels.activation_dtype(dtype)
         loaded = LoadedModel(
             kernels,
@@ -134,13 +142,12 @@ class Worker:
         )
         return loaded
 
-    def _hand_over(self, model: ModelDescription, source: TensorSource, to: ReusingPacker) -> bool:
-        """If these weights are the present ones and a patch, pass on what the patch leaves."""
+    def _take_unpatched(self, model: ModelDescription, source: TensorSource) -> Kept:
+        """If these weights are the present ones and a patch, what the patch leaves as it is."""
         if not self._packed or self._packed[0] != model.weights.parent:
-            return False
-        if stale := patched_modules(model, source):
-            to.inherit(self._packed[1], stale)
-        return bool(stale)
+            return {}
+        stale = patched_modules(model, source)
+        return self._packed[1].take_all_but(stale) if stale else {}
 
     def _cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         possible, name = self._kernels.cache_dtypes(weights), self._config.kv_cache_dtype

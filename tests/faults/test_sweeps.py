@@ -111,6 +111,16 @@ def start_up(run, model, options):
         assert answers(llm) == right
 
 
+def cached_start(run, model, options):
+    """Whatever a failed start leaves of the weight cache, the next one is right."""
+    options, right = options | {"weight_cache_dir": run.folder / "weights"}, expected(model.old)
+    with run.may_stop(*ANY_ERROR), run.faulty(), LLM(model.old, **options) as llm:
+        assert answers(llm) == right
+    with LLM(model.old, **options) as llm:
+        assert answers(llm) == right
+    assert not list(run.folder.glob("weights/*.partial"))
+
+
 def restart(run, model, options):
     """The worker of an updated engine is killed, so each fault meets a recovery."""
     folder, right = shutil.copytree(model.new, run.folder / "model"), expected(model.new, **options)
@@ -224,6 +234,8 @@ def cases():
                 if kind != "allocate" or faults == "once" or scenario is restart:
                     sampled = (scenario, kind, faults) in SAMPLE
                     yield case(scenario, "worker", kind, faults, large=not sampled)
+    for kind in "open", "write":
+        yield case(cached_start, "inline", kind, "once", large=kind == "open")
     for layout in "tp2", "pp2", "dp2":
         yield case(restart, layout, "open", "once", large=True)
         yield case(restart, layout, "spawn", "once", large=True)
