@@ -1,8 +1,9 @@
 """How far quantization moves a model's predictions, here and, if it is installed, in llama.cpp.
 
-python benchmarks/quantization.py [MODEL] [--text FILE] [--tokens N]
+python benchmarks/quantization.py [MODEL] [--text FILE] [--tokens N] [--gguf FILE ...]
 
-Every variant predicts each token of the text, and is compared with Lockstep in float32.
+Every variant predicts each token of the text, and is compared with Lockstep in float32. With
+--gguf, the variants are those files of the model, in both engines.
 """
 
 import argparse
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
     parser.add_argument("--tokens", type=int, default=2048, help="at most this many are used")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[])
     args = parser.parse_args()
     ids = AutoTokenizer.from_pretrained(args.model).encode(args.text.read_text())[: args.tokens]
     if len(ids) < 2:
@@ -36,7 +38,7 @@ def main() -> None:
     exact = lockstep_logits(args.model, prompts, kv_cache_dtype="float32")
     print(f"{len(exact):,} predictions\n")
     print("| variant | KL divergence | top-1 agreement |\n|---|---|---|")
-    for name, logits in variants(args.model, prompts):
+    for name, logits in files(args.gguf, prompts) if args.gguf else variants(args.model, prompts):
         divergence, agreement = compare(exact, logits)
         print(f"| {name} | {divergence:.3g} | {agreement:.1%} |", flush=True)
 
@@ -46,8 +48,17 @@ def variants(model: str, prompts: list[list[int]]) -> Iterator[tuple[str, Tensor
         name = ", ".join(f"{key}={value}" for key, value in options.items())
         yield name or "default", lockstep_logits(model, prompts, **options)
     if importlib.util.find_spec("llama_cpp"):
+        from peers.to_gguf import gguf_path
+
         for kind in ("f16", "q8_0", "q4_0"):
-            yield f"llama.cpp {kind}", llama_cpp_logits(model, prompts, kind)
+            yield f"llama.cpp {kind}", llama_cpp_logits(gguf_path(model, kind), prompts)
+
+
+def files(paths: list[Path], prompts: list[list[int]]) -> Iterator[tuple[str, Tensor]]:
+    for path in paths:
+        yield path.name, lockstep_logits(str(path), prompts)
+        if importlib.util.find_spec("llama_cpp"):
+            yield f"llama.cpp {path.name}", llama_cpp_logits(path, prompts)
 
 
 def lockstep_logits(model: str, prompts: list[list[int]], **options: str) -> Tensor:
@@ -66,11 +77,10 @@ def lockstep_logits(model: str, prompts: list[list[int]], **options: str) -> Ten
     return torch.cat(rows)
 
 
-def llama_cpp_logits(model: str, prompts: list[list[int]], kind: str) -> Tensor:
+def llama_cpp_logits(path: Path, prompts: list[list[int]]) -> Tensor:
     from llama_cpp import Llama
-    from peers.to_gguf import gguf_path
 
-    llama = Llama(str(gguf_path(model, kind)), n_ctx=WINDOW, logits_all=True, verbose=False)
+    llama = Llama(str(path), n_ctx=WINDOW, logits_all=True, verbose=False)
     rows = []
     for prompt in prompts:
         llama.reset()

@@ -21,6 +21,8 @@ _DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
     "tokenizer*",
     "tekken.json",
     "tiktoken.model",

@@ -33,6 +33,8 @@ class Quantized:
     Integers are signed, unless they have fewer than 8 bits and something is subtracted. Those
     count from 0, as files have them, since moving their zero into the min would round it.
 
+    With 2-bit codes that have both kinds of steps, those are from 0 to 15.
+
     A back end may also round the activations that meet such a weight, each row on its own, to no
     fewer than 8 bits with a scale for each 32.
     """
@@ -49,7 +51,7 @@ class Quantized:
     min_steps: Tensor | None = None  # [outputs, groups], int8
     gains: Tensor | None = None  # [outputs], float32
     # [columns], int32: the input that each column meets, if not its own. Columns that only fill
-    # up a block weigh 0, and meet some input a second time.
+    # up a block weigh 0, and meet some input again, after its own column.
     order: Tensor | None = None
 
     @property

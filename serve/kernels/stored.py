@@ -88,21 +88,3 @@ def parts_of(weight: Weight) -> Sequence[StoredWeight]:
     if isinstance(weight, Tensor | Quantized):
         return [StoredWeight.of(weight)]
     return [weight] if isinstance(weight, StoredWeight) else weight
-
-
-def whole(weight: Weight) -> Rows:
-    """All of a weight in memory. Unless it is all in the encoding of `quantize`, it is floats."""
-    if isinstance(weight, Tensor):
-        return weight
-    parts = [part.read() for part in parts_of(weight)]
-    codes = [p for p in parts if isinstance(p, Quantized) and p.bits in (4, 8) and _is_plain(p)]
-    if len(codes) == len(parts) and len({p.bits for p in codes}) == 1:
-        scales = torch.cat([p.scales for p in codes])
-        return replace(codes[0], codes=torch.cat([p.codes for p in codes]), scales=scales)
-    floats = [p if isinstance(p, Tensor) else p.dequantize().to(p.dtype) for p in parts]
-    return floats[0].contiguous() if len(floats) == 1 else torch.cat(floats)
-
-
-def _is_plain(piece: Quantized) -> bool:
-    simple = (piece.values, piece.block, piece.scales.dtype) == ("integers", 32, torch.float16)
-    return simple and piece.order is None and len(piece.by_row) == 2

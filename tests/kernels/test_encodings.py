@@ -7,20 +7,32 @@ from torch.nn import functional
 from serve.kernels.activation import SWIGLU
 from serve.kernels.protocol import Router
 from serve.kernels.stored import StoredWeight
+from tests.kernels.conftest import CPU_BUILDS
+from tests.kernels.devices import ON_GPU
 from tests.kernels.encodings import ENCODINGS
 from tests.kernels.test_conformance import close, ints, rounds_exactly
 
-# Between them they have every kind of code and factor, which spares the interpreter the rest.
+# Between them they have every kind of code and factor, so slow or similar back ends skip the rest.
 TELLING = {"q2_k", "q5_1", "q6_k", "nvfp4", "gptq-act-order", "fp8-blocks"}
 
 
-@pytest.fixture(params=ENCODINGS)
-def encoding(request, kernels):
-    slow = kernels.name.startswith("triton") and not torch.cuda.is_available()
-    if slow and request.param not in TELLING and "not large" in request.config.option.markexpr:
-        pytest.skip("slow under the interpreter; -m '' runs it")
+def cases():
+    """Fixed point changes nothing here. `avx512` computes as `avx2`, and `avx512vnni` as Zen 5."""
+    for back_end in "reference", *CPU_BUILDS, "triton":
+        for name, encoding in ENCODINGS.items():
+            costly = back_end in ("avx512", "avx512vnni") or (back_end == "triton" and not ON_GPU)
+            marks = [pytest.mark.large] * (costly and name not in TELLING)
+            yield pytest.param(back_end, encoding, id=f"{back_end}-{name}", marks=marks)
+
+
+every_encoding = pytest.mark.parametrize(
+    ("kernels", "encoding"), list(cases()), indirect=["kernels"], scope="module"
+)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
     torch.manual_seed(0)
-    return ENCODINGS[request.param]
 
 
 def exact_for(weight, rows):
@@ -34,6 +46,7 @@ def gated(x, gate, up):
     return functional.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
 
 
+@every_encoding
 def test_products_are_right_and_the_same_for_any_number_of_rows(kernels, encoding):
     weight, bias = encoding.random(70, 530), torch.randn(70)
     x = torch.cat([exact_for(weight, 10), torch.randn(10, 530) / 2])
@@ -47,6 +60,7 @@ def test_products_are_right_and_the_same_for_any_number_of_rows(kernels, encodin
         assert torch.equal(kernels.linear(x[9 : 9 + rows], packed), whole[9 : 9 + rows])
 
 
+@every_encoding
 def test_the_weights_keep_their_values_and_extreme_ones_do_not_overflow(kernels, encoding):
     weight, x = encoding.random(34, 256, extreme=True), torch.tensor([[1.0], [-1]]).repeat(4, 256)
     packed = kernels.pack_linear(weight, None)
@@ -58,6 +72,7 @@ def test_the_weights_keep_their_values_and_extreme_ones_do_not_overflow(kernels,
 
 
 @pytest.mark.parametrize("cuts", [(128, 384), (96, 300), (7, 83)], ids=str)
+@every_encoding
 def test_a_shard_of_the_inputs_has_the_same_weights(kernels, encoding, cuts):
     whole = encoding.random(9, 384)
     weight, expected = whole.cut(*cuts), whole.dequantize()[:, slice(*cuts)]
@@ -66,6 +81,7 @@ def test_a_shard_of_the_inputs_has_the_same_weights(kernels, encoding, cuts):
     close(kernels.linear(x, kernels.pack_linear(weight, None)), x @ expected.T, 1e-4)
 
 
+@every_encoding
 def test_experts_are_right_and_the_same_for_any_number_of_rows(kernels, encoding):
     gate_ups = [encoding.random(2 * 64, 96) for _ in range(3)]
     downs = [encoding.random(96, 128).cut(64, 128) for _ in range(3)]
