@@ -154,10 +154,7 @@ def test_ranks_share_quantized_weights(quantized, size):
 
 @pytest.mark.large
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(
-    tmp_path, monkeypatch, architecture
-):
-    monkeypatch.delattr(CountingKernels, "pack_linear")  # which cannot count a head's weights
+def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(tmp_path, architecture):
     case = ARCHITECTURES[architecture]
     sizes = WIDE | {"head_dim": 64, "moe_intermediate_size": 64, "shared_intermediate_size": 96}
     sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 128}
