@@ -12,8 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from serve import LLM, SamplingParams, StructuredOutputsParams
+from serve.checkpoints.gguf.fields import Fields
+from serve.checkpoints.gguf.header import Part, read_header
+from serve.checkpoints.gguf.names import find_views
 from serve.config import Config
 from serve.errors import RequestError, StartupError
+from serve.kernels.cpu import CpuKernels
 from serve.models.description import describe_model
 from serve.models.sources import open_source
 from tests.checkpoints import (
@@ -31,7 +35,6 @@ from tests.models.cases import CASES, LATENT, YARN, Case
 from tests.models.gguf_writer import Type, convert, random_blocks, write_gguf
 from tests.models.test_sharding import (
     PROMPT,
-    CountingKernels,
     expected_scores,
     on_every_rank,
     score,
@@ -172,10 +175,27 @@ def test_an_architecture_runs_quantized_as_it_does_on_the_same_values(tmp_path, 
         write_gguf(tmp_path / f"{number}.gguf", architecture, metadata, tensors | each)
         for number, each in enumerate([blocks, floats])
     ]
-    [expected] = on_every_rank(files[1], 1, lambda engine, _: score(engine))
-    for size, dtype in (1, "auto"), (2, "float32"):
-        ours = on_every_rank(files[0], size, lambda engine, _: score(engine), dtype=dtype)[-1]
-        assert np.median(np.abs(np.subtract(ours, expected))) < 0.03
+    # These kernels do not round activations, which would hide a small fault.
+    ours, expected = (
+        run(file, kernels="reference", dtype="float32").prompt_logprobs[1:] for file in files
+    )
+    for got, entry in zip(ours, expected, strict=True):
+        token = next(iter(entry))
+        assert got[token].logprob == pytest.approx(entry[token].logprob, abs=1e-3)
+
+    # Each matrix, and a rank's cut of it, as the C++ back end multiplies it.
+    sources = [open_source(describe_model(Config(str(file)))) for file in files]
+    kernels = CpuKernels(1)
+    for name, view in find_views(Fields(read_header([Part.on_disk(files[0])]))).items():
+        if view.tensor.name in blocks and not name.endswith(("k_b_proj.weight", "v_b_proj.weight")):
+            name = name.replace(".experts.", ".experts.1.")
+            width = sources[0].shape(name)[-1]
+            for columns in slice(None), slice(width // 2, None):
+                cut, exact = (s.matrix(name, *s.shape(name)).columns(columns) for s in sources)
+                x = torch.randn(9, cut.shape[1], generator=torch.Generator().manual_seed(0))
+                product = x @ exact.floats().T
+                error = kernels.linear(x, kernels.pack_linear(cut, None, None)) - product
+                assert error.norm() < 0.01 * product.norm(), name
 
 
 def test_quantized_weights_keep_the_same_answer_and_are_never_rounded_again(quantized):
