@@ -134,7 +134,9 @@ class Worker:
             balancer,
             config.logprobs_mode,
         )
-        weight_type = config.quantization or _name(dtype)
+        weight_type = f"int{plain.bits}" if plain.bits else _name(dtype)
+        if source.bits:
+            weight_type = f"quantized ({source.bits:.1f} bits) and {weight_type}"
         arithmetic = f"{kernels.name}, {weight_type} weights, {_name(cache_dtype)} KV"
         _, kv, states = loaded.new_caches(1, config.block_size, pages=0)
         self._footprint = Footprint(
