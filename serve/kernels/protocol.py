@@ -83,6 +83,15 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerNorm:
+    """Takes a row to mean 0 and variance 1, and then scales and shifts each element."""
+
+    weight: Tensor  # [width], float32
+    bias: Tensor  # [width], float32
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
 class GatedNorm:
     """An RMSNorm over each `span` of a row, and a product with silu(gate)."""
 
@@ -306,6 +315,24 @@ class RecurrenceKernels(Protocol):
     def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor: ...
 
 
+class EncoderKernels(Protocol):
+    """Reads whole texts, which lie end to end with no padding, and pools their rows."""
+
+    def add_layer_norm(self, x: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
+        """x + update, normalised."""
+
+    def encoder_attention(
+        self, qkv: Tensor, query_starts: Tensor, heads: int, scale: float
+    ) -> Tensor:
+        """Each token sees all of its own run, and nothing is cached.
+
+        A row of `qkv` is [queries; keys; values], with as many heads of each.
+        """
+
+    def mean_rows(self, x: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+        """[spans, width] of float32: the mean of each span of rows. No span is empty."""
+
+
 class ExpertKernels(Protocol[ExpertsT]):
     """Routes tokens to experts, and mixes what those make of them."""
 
@@ -393,6 +420,7 @@ class KernelSet(
     ProductKernels[LinearT],
     AttentionKernels[CacheT],
     RecurrenceKernels,
+    EncoderKernels,
     ExpertKernels[ExpertsT],
     RowKernels,
     SamplingKernels,

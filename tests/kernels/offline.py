@@ -32,6 +32,7 @@ from serve.kernels.protocol import (
     Draws,
     ExpertBiases,
     GatedNorm,
+    LayerNorm,
     Norm,
     Penalties,
     Router,
@@ -143,7 +144,11 @@ class Model:
         gate_up, down = self.weight(2 * INNER, HIDDEN), self.weight(HIDDEN, INNER)
         self.activated = [
             kernels.pack_linear(gate_up, None, activation)
-            for activation in (Activation("gelu_tanh"), Activation("relu2", gated=False))
+            for activation in (
+                Activation("gelu_tanh"),
+                Activation("relu2", False),
+                Activation("gelu", False),
+            )
         ]
         experts = [gate_up] * EXPERTS, [down] * EXPERTS
         biases = ExpertBiases(*(empty(EXPERTS, n, dtype=setup.dtype) for n in (2 * INNER, HIDDEN)))
@@ -174,6 +179,7 @@ class Model:
             self.other_feed_forwards(x)
             self.other_attentions(x, batch, window, pinned)
             self.recurrent_layers(x, batch)
+            self.encoder(x, batch)
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
         table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)
         kernels.add_biases(logits, Biases(table.float(), table.byte(), ids, ids, ids))
@@ -231,6 +237,15 @@ class Model:
             y = kernels.scan(qkv, x.new_empty(tokens, 48 * (1 + delta_rule)), scan, pages, batch)
             span = size if delta_rule else 48 * size
             kernels.gated_norm(y, y, GatedNorm(floats(48 * size), span, 1e-6, not delta_rule))
+
+    def encoder(self, x, batch):
+        """With the heads of MiniLM and of XLM-RoBERTa."""
+        kernels, gains = self.kernels, empty(HIDDEN, dtype=torch.float32)
+        for heads, size in (12, 32), (16, 64):
+            qkv = x.new_empty(len(x), 3 * heads * size)
+            kernels.encoder_attention(qkv, batch.query_starts, heads, 0.1)
+        kernels.add_layer_norm(x, x, LayerNorm(gains, gains, 1e-12))
+        kernels.mean_rows(x, batch.slots, batch.slots)
 
     def warm_up(self):
         """The least that a server does: steps of one kind, at each power of two."""

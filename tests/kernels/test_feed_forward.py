@@ -31,6 +31,7 @@ def clamped(y):
 
 ORACLES = {
     SWIGLU: gated("silu"),
+    Activation("gelu"): gated("gelu"),
     Activation("gelu_tanh"): gated("gelu_pytorch_tanh"),
     Activation("gelu_tanh", gated=False): ACT2FN["gelu_pytorch_tanh"],
     Activation("relu2", gated=False): ACT2FN["relu2"],

@@ -26,6 +26,7 @@ from serve.kernels.protocol import (
     Convolution,
     Draws,
     GatedNorm,
+    LayerNorm,
     Norm,
     Penalties,
     Router,
@@ -195,6 +196,23 @@ class CpuKernels(CpuPacker):
         self._runtime.gated_norm(
             x.numpy(), gate.numpy(), weight, norm.span, norm.epsilon, norm.gate_first, out
         )
+        return from_numpy(out)
+
+    def add_layer_norm(self, x: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
+        out, weight, bias = self._empty(*x.shape), norm.weight.numpy(), norm.bias.numpy()
+        self._runtime.add_layer_norm(x.numpy(), update.numpy(), weight, bias, norm.epsilon, out)
+        return from_numpy(out)
+
+    def encoder_attention(
+        self, qkv: Tensor, query_starts: Tensor, heads: int, scale: float
+    ) -> Tensor:
+        out = self._empty(qkv.shape[0], qkv.shape[1] // 3)
+        self._runtime.encoder_attention(qkv.numpy(), query_starts.numpy(), heads, scale, out)
+        return from_numpy(out)
+
+    def mean_rows(self, x: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+        out = self._empty(firsts.shape[0], x.shape[1])
+        self._runtime.mean_rows(x.numpy(), firsts.numpy(), counts.numpy(), out)
         return from_numpy(out)
 
     def route(self, logits: Tensor, router: Router) -> Routing:

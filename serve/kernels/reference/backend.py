@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
 from serve.kernels.protocol import ExpertBiases, Norm, Router, Routing, Weight
-from serve.kernels.reference import attention, recurrence, sampling
+from serve.kernels.reference import attention, encoder, recurrence, sampling
 from serve.kernels.stored import parts_of
 
 
@@ -37,6 +37,9 @@ class ReferenceKernels:
     cache_tensors = staticmethod(attention.cache_tensors)
     rope_and_store = staticmethod(attention.rope_and_store)
     attention = staticmethod(attention.attend)
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
+    encoder_attention = staticmethod(encoder.encoder_attention)
+    mean_rows = staticmethod(encoder.mean_rows)
     add_biases = staticmethod(sampling.add_biases)
     penalize = staticmethod(sampling.penalize)
     sample = staticmethod(sampling.sample)
@@ -164,6 +167,8 @@ def _activate(y: Tensor, activation: Activation) -> Tensor:
     match activation.function:
         case "silu":
             return functional.silu(x) * up
+        case "gelu":
+            return functional.gelu(x) * up
         case "gelu_tanh":
             return functional.gelu(x, approximate="tanh") * up
         case "relu2":

@@ -18,6 +18,7 @@ from serve.kernels.protocol import (
     Draws,
     ExpertBiases,
     GatedNorm,
+    LayerNorm,
     Norm,
     Penalties,
     Router,
@@ -27,7 +28,7 @@ from serve.kernels.protocol import (
     Weight,
 )
 from serve.kernels.stored import parts_of
-from serve.kernels.triton import adjustments, recurrence, rows, sampling
+from serve.kernels.triton import adjustments, encoder, recurrence, rows, sampling
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
@@ -141,6 +142,17 @@ class TritonKernels:
 
     def gated_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
         return recurrence.gated_norm(x, gate, norm, self._tiling)
+
+    def add_layer_norm(self, x: Tensor, update: Tensor, norm: LayerNorm) -> Tensor:
+        return encoder.add_layer_norm(x, update, norm, self._tiling)
+
+    def encoder_attention(
+        self, qkv: Tensor, query_starts: Tensor, heads: int, scale: float
+    ) -> Tensor:
+        return encoder.attend(qkv, query_starts, heads, scale, self._tiling)
+
+    def mean_rows(self, x: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+        return encoder.mean_rows(x, firsts, counts)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         return route(logits, router, self._tiling)

@@ -209,6 +209,8 @@ def activated(x, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.cons
     """f(x) * up. The bounds are set with `where`, which passes NaN on."""
     if FUNCTION == "relu2":
         y = tl.where(x < 0, 0, x * x)
+    elif FUNCTION == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067812))
     elif FUNCTION == "gelu_tanh":  # 1 + tanh(z) = 2 sigmoid(2z), and this is 2 sqrt(2 / pi)
         y = x / (1 + tl.exp(-1.5957691216 * x * (1 + 0.044715 * x * x)))
     elif FUNCTION == "clamped_silu":

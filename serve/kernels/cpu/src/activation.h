@@ -5,7 +5,21 @@
 
 namespace LOCKSTEP_ISA {
 
-enum class Function { kIdentity, kSilu, kGeluTanh, kRelu2, kClampedSilu };
+enum class Function { kIdentity, kSilu, kGeluTanh, kRelu2, kClampedSilu, kGelu };
+
+// Replaces x by the y whose sigmoid is the normal distribution's share below x. The polynomial is a
+// minimax fit, with which GELU is right within 1e-6.
+template <int Count>
+[[gnu::always_inline]] inline void normal_log_odds(Vec (&x)[Count]) {
+  unrolled<Count>([&](int i) {
+    const Vec square = min(splat(30.0f), x[i] * x[i]);  // beyond it the share is 0 or 1
+    Vec series = splat(-1.17453918e-7f);
+#pragma GCC unroll 5
+    for (float term : {5.74115134e-6f, -9.6238136e-5f, -1.07156097e-4f, 0.0727136438f, 1.59575669f})
+      series = fma(series, square, splat(term));
+    x[i] *= series;
+  });
+}
 
 struct Activation {
   Function function;
@@ -29,6 +43,7 @@ struct Activation {
     if (function == Function::kGeluTanh)
       unrolled<Count>([&](int i) { x[i] *= fma(x[i] * x[i], splat(kCubic), splat(kLinear)); });
     if (function == Function::kClampedSilu) unrolled<Count>([&](int i) { x[i] *= alpha; });
+    if (function == Function::kGelu) normal_log_odds(x);
     sigmoid_each(x);
     unrolled<Count>([&](int i) { up[i] *= x[i]; });
   }

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention_calls.h"
+#include "encoder_calls.h"
 #include "instruction_sets.h"
 #include "model_calls.h"
 #include "packing_calls.h"
@@ -49,6 +50,7 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   nb::enum_<Function>(m, "Function")
       .value("identity", Function::kIdentity)
       .value("silu", Function::kSilu)
+      .value("gelu", Function::kGelu)
       .value("gelu_tanh", Function::kGeluTanh)
       .value("relu2", Function::kRelu2)
       .value("clamped_silu", Function::kClampedSilu);
@@ -92,6 +94,9 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
   define(runtime, "add_gated", add_gated);
   define(runtime, "rope_and_store", rope_and_store);
   define(runtime, "attention", attention);
+  define(runtime, "add_layer_norm", add_layer_norm);
+  define(runtime, "encoder_attention", encoder_attention);
+  define(runtime, "mean_rows", mean_rows);
   define(runtime, "convolve", convolve);
   define(runtime, "scan", scan);
   define(runtime, "gated_norm", gated_norm);

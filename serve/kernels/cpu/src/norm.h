@@ -1,4 +1,4 @@
-// Kernels that treat each row on its own: scaled sums, products and RMSNorm.
+// Kernels that treat each row on its own: scaled sums, products and norms.
 #pragma once
 
 #include "elementary.h"
@@ -48,6 +48,27 @@ inline void rms_norm(const float* x, const float* weight, float epsilon, int wid
   for (int i = 0; i < width; i += kLanes) {
     int left = width - i;
     store_some(out + i, load_some(x + i, left) * scale * load_some(weight + i, left), left);
+  }
+}
+
+inline void layer_norm_of_sum(const float* x, const float* update, const float* weight,
+                              const float* bias, float epsilon, int width, float* out) {
+  Vec sums{}, squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load_some(x + i, width - i) + load_some(update + i, width - i);
+    store_some(out + i, v, width - i);
+    sums += v;
+  }
+  const float mean = sum_lanes(sums) / float(width);
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load_some(out + i, width - i, mean) - mean;
+    squares = fma(v, v, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / float(width) + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const Vec v = (load_some(out + i, left) - mean) * scale;
+    store_some(out + i, fma(v, load_some(weight + i, left), load_some(bias + i, left)), left);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "attention.h"
+#include "encoder_attention.h"
 #include "experts.h"
 
 namespace LOCKSTEP_ISA {
@@ -28,6 +29,7 @@ class Runtime {
   Multiplier multiplier{pool};
   ExpertMixer mixer{pool, multiplier};
   Attention attention{pool};
+  EncoderAttention encoder_attention{pool};
   Workspace recurrence;
 
   explicit Runtime(int threads) : pool(threads) {}
