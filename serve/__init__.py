@@ -3,6 +3,7 @@
 from serve.async_llm import AsyncLLM
 from serve.errors import EngineError
 from serve.llm import LLM
+from serve.lora import LoRARequest
 from serve.outputs import CompletionOutput, Logprob, RequestOutput
 from serve.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -11,6 +12,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from serve.config import Config
 from serve.errors import EngineError
+from serve.lora import LoRARequest
 from serve.outputs import RequestOutput
 from serve.rollouts import NamedTensors, Tags
 from serve.sampling_params import SamplingParams
@@ -32,24 +33,29 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the whole output so far, each time that it has grown.
 
         Cancelling the task or closing the generator aborts the request.
         """
-        return self._stream(prompt, sampling_params, request_id, priority=priority)
+        return self._stream(prompt, sampling_params, request_id, lora_request, priority=priority)
 
     async def chat(
         self,
         messages: Sequence[Message],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
         render = self._service.frontend.chat_template.render
         text = await asyncio.to_thread(render, messages, **template_options)
-        stream = self._stream(text, sampling_params, request_id, add_special_tokens=False)
+        stream = self._stream(
+            text, sampling_params, request_id, lora_request, add_special_tokens=False
+        )
         async with aclosing(stream) as outputs:
             async for output in outputs:
                 yield output
@@ -107,10 +113,17 @@ class AsyncLLM:
         self.close()
 
     async def _stream(
-        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None, **options: Any
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        request_id: str | None,
+        lora: LoRARequest | None,
+        **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         if self._service.failure:
             raise EngineError(self._service.failure)
+        if lora is not None:
+            options["adapter"] = await asyncio.to_thread(self._service.adapters.resolve, lora)
         # Random, since a caller may choose any id of its own.
         options["request_id"] = request_id or uuid.uuid4().hex
         generations = await self._service.frontend.prepare_async([prompt], params, **options)

@@ -89,6 +89,9 @@ class Config:
     speculative_config: dict[str, Any] | None = _option(
         None, 'guess tokens ahead, as in {"method": "ngram", "num_speculative_tokens": 8}'
     )
+    enable_lora: bool = _option(False, "let requests choose LoRA adapters")
+    max_loras: int = _option(8, "most adapters on the device, and so in one step")
+    max_lora_rank: int = _option(16, "highest rank that an adapter may have")
     enforce_eager: bool = _option(False, "call each kernel from Python instead of replaying steps")
     batch_invariant: bool = _option(False, "the same answer in any batch on GPUs too, at some cost")
     tensor_parallel_size: int = _option(1, "workers that split every layer")

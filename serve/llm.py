@@ -13,6 +13,7 @@ from serve.config import Config
 from serve.core.commands import EngineCommand
 from serve.engine.requests import Capacity
 from serve.errors import EngineError
+from serve.lora import AdapterRegistry, LoRARequest
 from serve.models.description import ModelDescription, describe_model
 from serve.outputs import RequestOutput
 from serve.rollouts import NamedTensors, Rollouts, Tags
@@ -22,6 +23,7 @@ from serve.text.tokenizer import Message, Tokenizer
 from serve.tracker import EngineClient, RequestTracker
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class _Backend(EngineClient, Protocol):
@@ -46,6 +48,7 @@ class LLM:
             raise
         self._tracker = RequestTracker(self._backend)
         self._rollouts = Rollouts(config, description, self._backend.control)
+        self._adapters = AdapterRegistry(config, self._rollouts.check_adapter)
         self._lock = threading.Lock()
 
     def generate(
@@ -54,10 +57,11 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run."""
         listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(listed, sampling_params, use_tqdm, add_special_tokens=True)
+        return self._run(listed, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -65,6 +69,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
@@ -72,7 +77,7 @@ class LLM:
         conversations: Sequence[Any] = messages if several else [messages]
         render = self._frontend.chat_template.render
         texts = [render(conversation, **template_options) for conversation in conversations]
-        return self._run(texts, sampling_params, use_tqdm, add_special_tokens=False)
+        return self._run(texts, sampling_params, lora_request, use_tqdm, add_special_tokens=False)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What is used when none are given: the model's own defaults, if it has any."""
@@ -112,6 +117,7 @@ class LLM:
             self._close_backend()
             self._frontend.close()
             self._rollouts.close()
+            self._adapters.close()
 
     def __enter__(self) -> Self:
         return self
@@ -120,12 +126,24 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: Sequence[Prompt], params: Params, use_tqdm: bool, add_special_tokens: bool
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        loras: LoRARequests,
+        use_tqdm: bool,
+        add_special_tokens: bool,
     ) -> list[RequestOutput]:
         if self._backend.failure:
             raise EngineError(self._backend.failure)
+        resolve = self._adapters.resolve
+        with self._lock:  # the engine checks a new adapter
+            adapter = list(map(resolve, loras)) if isinstance(loras, Sequence) else resolve(loras)
         generations = self._frontend.prepare_many(
-            prompts, params, add_special_tokens=add_special_tokens, output_kind="final"
+            prompts,
+            params,
+            adapter=adapter,
+            add_special_tokens=add_special_tokens,
+            output_kind="final",
         )
         with self._lock:
             if not self._close_backend.alive:

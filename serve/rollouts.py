@@ -8,10 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from serve.checkpoints.adapters import Adapter
 from serve.checkpoints.patches import Patch, Patches, TensorInfo, total_size
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
-from serve.core.commands import CheckUpdate, EngineCommand, EngineState, FlushCache, SetState
+from serve.core.commands import (
+    CheckAdapter,
+    CheckUpdate,
+    EngineCommand,
+    EngineState,
+    FlushCache,
+    SetState,
+)
 from serve.errors import FORKED, EngineError, RequestError, StartupError, explained
 from serve.models.description import ModelDescription, find_new_weights
 from serve.workers.resources import available_memory
@@ -51,6 +59,11 @@ class Rollouts:
                 self._control(FlushCache())
             except StartupError as error:
                 raise RequestError(f"The cache was not flushed. {error}") from None
+
+    def check_adapter(self, adapter: Adapter) -> None:
+        """It raises StartupError."""
+        with self._turn():
+            self._control(CheckAdapter(adapter))
 
     def release_memory(self, tags: Tags) -> None:
         with self._turn():

@@ -1,6 +1,7 @@
 """Puts a served model's parts together, for `AsyncLLM`, the server and the batch command."""
 
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -9,6 +10,7 @@ from serve.core.commands import EngineCommand, SetState
 from serve.engine.stats import Stats
 from serve.errors import RequestError
 from serve.fingerprint import Fingerprint
+from serve.lora import AdapterRegistry, read_adapter
 from serve.models.description import describe_model
 from serve.rollouts import Rollouts
 from serve.text.frontend import Frontend
@@ -21,13 +23,19 @@ PauseMode = Literal["abort", "retract", "in_place"]
 class Service:
     """A supervised engine, the frontend that admits requests, and the tracker that runs them."""
 
-    def __init__(self, config: Config, streaming: bool = True) -> None:
-        """Blocks until the model is loaded. If nobody is `streaming`, steps are not paced."""
+    def __init__(
+        self, config: Config, streaming: bool = True, adapters: Mapping[str, str] | None = None
+    ) -> None:
+        """Blocks until the model is loaded. If nobody is `streaming`, steps are not paced.
+
+        `adapters` has the folder or hub id of each that requests may name.
+        """
         from serve.broadcasts import Broadcasts  # both need msgspec
         from serve.cluster.supervisor import Supervisor
 
         self._engine = Supervisor(config, streaming)
         try:
+            named = {name: read_adapter(config, path) for name, path in (adapters or {}).items()}
             model = describe_model(config)
             self._engine.load(model)
             tokenizer = Tokenizer(Path(model.folder))
@@ -35,6 +43,9 @@ class Service:
             self.frontend = Frontend(config, model, tokenizer, capacity)
             self.fingerprint = Fingerprint(config, model, capacity, self._engine.arithmetic)
             self.rollouts = Rollouts(config, model, self._control)
+            self.adapters = AdapterRegistry(config, self.rollouts.check_adapter)
+            for name, adapter in named.items():
+                self.adapters.add(name, adapter)
             self.broadcasts = Broadcasts(config, self.rollouts)
             self.tracker = RequestTracker(self._engine)
             threading.Thread(target=self._poll, name="lockstep-updates", daemon=True).start()
@@ -70,6 +81,7 @@ class Service:
         self.frontend.close()
         self.broadcasts.close()
         self.rollouts.close()
+        self.adapters.close()
 
     def _control(self, command: EngineCommand) -> None:
         if isinstance(command, SetState):

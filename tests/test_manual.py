@@ -20,6 +20,7 @@ PUBLIC = {
     "LLM": SHARED,
     "AsyncLLM": f"{SHARED} abort continue_generation pause_generation",
     "EngineError": "",
+    "LoRARequest": "lora_name lora_int_id lora_path",
     "Logprob": "logprob rank decoded_token",
     "CompletionOutput": """index text token_ids cumulative_logprob logprobs finish_reason
         stop_reason weight_versions""",

@@ -21,6 +21,7 @@ from serve.api.openai.routes import openai_routes
 from serve.api.operator_routes import operator_routes
 from serve.api.probes import PROBE_PATHS, Lifecycle, probe_routes
 from serve.api.responses.routes import responses_routes
+from serve.api.trainers.adapters import adapter_routes
 from serve.api.trainers.control import control_routes
 from serve.api.trainers.generate import generate_routes
 from serve.service import Service
@@ -65,7 +66,9 @@ class App:
         metrics = Metrics(service, admission, self.lifecycle, http, options.model_names[0])
         service.tracker.observers.append(metrics)
 
-        model = ServedModel(service.frontend, service.fingerprint, options.model_names)
+        model = ServedModel(
+            service.frontend, service.fingerprint, options.model_names, service.adapters
+        )
         tracker = service.tracker
         apis = [
             openai_routes(model, tracker),
@@ -75,7 +78,7 @@ class App:
         ]
         others = [probe_routes(self.lifecycle), operator_routes(metrics)]
         if options.enable_rollout_control:
-            others.append(control_routes(service))
+            others += control_routes(service), adapter_routes(model, service.adapters)
         self._routes = _assemble(others, apis, admission.dependencies())
         self.lifecycle.service = service
         return metrics

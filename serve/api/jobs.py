@@ -1,16 +1,19 @@
 """What a codec makes of a request, and how that becomes generations, for routes and batches."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import Protocol
 
 import anyio
 
 from serve.api.delivery import Delivery, Reply
 from serve.api.errors import UnknownModelError
+from serve.checkpoints.adapters import Adapter
 from serve.errors import RequestError
 from serve.fingerprint import Fingerprint, WeightVersions
+from serve.lora import AdapterRegistry
 from serve.sampling_params import SamplingParams
 from serve.text.frontend import Frontend
 from serve.text.generation import Generation
@@ -66,12 +69,29 @@ class JobRequest(Protocol):
 class ServedModel:
     """The model as clients know it: its names, and what it accepts of their requests."""
 
-    def __init__(self, frontend: Frontend, fingerprint: Fingerprint, names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        fingerprint: Fingerprint,
+        names: Sequence[str],
+        registry: AdapterRegistry | None = None,
+    ) -> None:
         self.frontend, self.names, self._fingerprint = frontend, names, fingerprint
+        self._registry = registry
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise UnknownModelError(f"This server has {self.names[0]!r}, not {name[:200]!r}.")
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self._registry.named if self._registry else {}
+
+    def check_name(self, name: str | None) -> Adapter | None:
+        """Return the adapter of that name, or None for the model itself."""
+        adapters = self.adapters
+        if name and name not in self.names and name not in adapters:
+            others = " and the adapters in /v1/models" if adapters else ""
+            raise UnknownModelError(
+                f"This server has {self.names[0]!r}{others}, not {name[:200]!r}."
+            )
+        return adapters.get(name or "")
 
     async def respond(self, request: JobRequest, tracker: RequestTracker) -> Delivery:
         generations, reply = await self.prepare(request)
@@ -79,17 +99,27 @@ class ServedModel:
 
     async def prepare(self, request: JobRequest) -> tuple[list[Generation], Reply]:
         """Everything that can be refused is refused here."""
-        self.check_name(request.model)
+        adapter = self.check_name(request.model)
+        name = request.model if adapter and request.model else self.names[0]
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
-        origin = Origin(self.names[0], seed, self._fingerprint.for_request())
+        origin = Origin(name, seed, self._fingerprint_with(adapter or self.frontend.own_adapter))
         job = await anyio.to_thread.run_sync(request.job, self.frontend, origin)
-        generations = await self._generations(job, job.params, seed)
+        generations = await self._generations(job, job.params, seed, adapter)
         if (fewer := _affordable_tokens(job, generations)) is not None:
             params = replace(job.params, max_tokens=fewer)
-            generations = await self._generations(job, params, seed)
+            generations = await self._generations(job, params, seed, adapter)
         return generations, job.reply
 
-    async def _generations(self, job: Job, params: SamplingParams, seed: int) -> list[Generation]:
+    def _fingerprint_with(self, adapter: Adapter | None) -> Callable[[WeightVersions], str | None]:
+        of_model = self._fingerprint.for_request()
+        if not adapter:
+            return of_model
+        value = f"fp_{sha256(f'{of_model(())} {adapter.digest}'.encode()).hexdigest()[:16]}"
+        return lambda versions: of_model(versions) and value
+
+    async def _generations(
+        self, job: Job, params: SamplingParams, seed: int, adapter: Adapter | None
+    ) -> list[Generation]:
         prompts = [
             {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
             | {"cache_salt": job.cache_salt}
@@ -102,6 +132,7 @@ class ServedModel:
             must_fit=job.must_fit,
             cut_to_cache=not job.must_fit,
             seed=seed,
+            adapter=adapter,
             priority=job.priority,
             turn=job.turn,
             request_id=job.request_id,

@@ -6,7 +6,7 @@ import logging
 import reprlib
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from serve.cli.engine_flags import (
     add_engine_flags,
     add_model_names_flag,
     engine_config,
+    lora_modules,
     model_names,
 )
 from serve.config import Config
@@ -52,17 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """All that can be checked without the model is checked before it loads."""
     config, names = engine_config(arguments), model_names(arguments)
+    adapters = lora_modules(arguments)
     source, target = arguments.input_file, arguments.output_file
     with suppress(OSError):  # reported when they are opened
         if source.samefile(target):
             raise StartupError(f"The output would overwrite the input, {source}. Choose another.")
     with closing(Worklist(read_entries(source, _defaults(arguments), arguments.chat))) as worklist:
-        _check_model(worklist, names)
+        _check_model(worklist, [*names, *adapters])
         with closing(OutputFile(target, config.model)) as results:
             results.resume(worklist)
             if worklist.answered == worklist.total:
                 logger.info("Nothing to do: %s has all %s results.", target, f"{worklist.total:,}")
-            elif not _answer(config, names, worklist, results) + worklist.answered:
+            elif not _answer(config, names, adapters, worklist, results) + worklist.answered:
                 raise RequestError(f"No request succeeded. {target} has the reason for each.")
 
 
@@ -88,9 +90,15 @@ def _check_model(worklist: Worklist, names: Sequence[str]) -> None:
         )
 
 
-def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: OutputFile) -> int:
+def _answer(
+    config: Config,
+    names: Sequence[str],
+    adapters: Mapping[str, str],
+    worklist: Worklist,
+    results: OutputFile,
+) -> int:
     """Returns how many requests succeeded."""
-    with closing(Service(config, streaming=False)) as service:
+    with closing(Service(config, streaming=False, adapters=adapters)) as service:
         from serve.api.batch.runner import run_batch
         from serve.api.jobs import ServedModel
 
@@ -100,7 +108,7 @@ def _answer(config: Config, names: Sequence[str], worklist: Worklist, results: O
 
         # A full batch running, and another waiting to take its places.
         at_once = 2 * config.max_num_seqs * config.data_parallel_size
-        model = ServedModel(service.frontend, service.fingerprint, names)
+        model = ServedModel(service.frontend, service.fingerprint, names, service.adapters)
         progress = ProgressBar(worklist.total, worklist.answered)
         try:
             asyncio.run(run_batch(service, model, worklist.unanswered(), record, at_once))

@@ -15,6 +15,7 @@ from serve.cli.engine_flags import (
     add_engine_flags,
     add_model_names_flag,
     engine_config,
+    lora_modules,
     model_names,
 )
 from serve.cli.flag_types import COUNT, checked
@@ -97,6 +98,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config, keys = engine_config(arguments), api_keys(arguments.api_key)
+    adapters = lora_modules(arguments)
     _check_rollout_control(arguments, has_keys=bool(keys))
     # The port is claimed first: a clash shows at once, and early clients wait for the model.
     with _listen(arguments.host, arguments.port) as listener:
@@ -121,7 +123,7 @@ def run(arguments: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         with (
             HttpServer(listener, options, connections, arguments.shutdown_timeout) as server,
-            closing(Service(config)) as service,
+            closing(Service(config, adapters=adapters)) as service,
         ):
             if arguments.allow_keyless_rollout_control:
                 logger.warning("Rollout control has no key: %s.", _KEYLESS_RISK)

@@ -33,12 +33,12 @@ class _AdmittingStep:
     """A step on its way to a follower, with its `NewSequence`s packed beside it."""
 
     step: Step
-    admissions: list[tuple[int, PackedRequest, list[int]]]
+    admissions: list[tuple[int, PackedRequest, list[int], int]]
 
     def unpack(self, packer: RequestPacker) -> Step:
         admissions = [
-            NewSequence(slot, packer.unpack(packed, slot), output)
-            for slot, packed, output in self.admissions
+            NewSequence(slot, packer.unpack(packed, slot), output, adapter_slot)
+            for slot, packed, output, adapter_slot in self.admissions
         ]
         return replace(self.step, admissions=admissions)
 
@@ -86,7 +86,7 @@ class WorkerGroup:
 
     def _send(self, step: Step) -> None:
         packed = [
-            (each.slot, self._packer.pack(each.request, each.slot), each.output)
+            (each.slot, self._packer.pack(each.request, each.slot), each.output, each.adapter_slot)
             for each in step.admissions
         ]
         for rank, follower in enumerate(self._followers, 1):

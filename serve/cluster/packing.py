@@ -17,6 +17,7 @@ _BLANKS: dict[str, Any] = {
     "stop_token_ids": frozenset(),
     "grammar": None,
     "token_rules": None,
+    "adapter": None,
 }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from serve.checkpoints.adapters import Adapter
 from serve.models.description import ModelDescription
 
 
@@ -31,6 +32,13 @@ class CheckUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class CheckAdapter:
+    """Refuse this adapter if it does not fit the model."""
+
+    adapter: Adapter
+
+
+@dataclass(frozen=True, slots=True)
 class FlushCache:
     """Forget the cached KV, in every tier."""
 
@@ -40,4 +48,4 @@ class Shutdown:
     """Save the KV that should outlast the process. No command may follow."""
 
 
-EngineCommand = SetState | CheckUpdate | FlushCache | Shutdown
+EngineCommand = SetState | CheckUpdate | CheckAdapter | FlushCache | Shutdown

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from serve.config import Config
 from serve.core.code_digest import code_digest
 from serve.core.commands import (
+    CheckAdapter,
     CheckUpdate,
     EngineCommand,
     EngineState,
@@ -30,6 +31,7 @@ from serve.workers.protocol import (
     Footprint,
     LoadWeights,
     MeasureMemory,
+    ValidateAdapter,
     ValidateWeights,
     Workers,
 )
@@ -89,6 +91,8 @@ class EngineCore:
                 self._set_state(state)
             case CheckUpdate(model):
                 self._workers.execute(ValidateWeights(model, self.footprint.dtype))
+            case CheckAdapter(adapter):
+                self._workers.execute(ValidateAdapter(adapter))
             case FlushCache():
                 self._start_afresh(clear_tiers=True)
             case Shutdown():
@@ -152,6 +156,7 @@ class EngineCore:
             windows=group_windows(spec, config.pipeline_parallel_size),
             pinned=max((need.pinned for need in kv_needs(spec).values()), default=0),
             num_pages=int(any(isinstance(need, StateNeed) for need in spec.cache_needs())),
+            max_adapters=self._state.model.max_adapters,
         )
 
     def _open_tiers(self) -> list[Tier]:

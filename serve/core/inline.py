@@ -3,7 +3,7 @@
 import os
 
 from serve.config import Config
-from serve.core.commands import CheckUpdate, EngineCommand, EngineState, Shutdown
+from serve.core.commands import CheckAdapter, CheckUpdate, EngineCommand, EngineState, Shutdown
 from serve.core.engine_core import EngineCore
 from serve.engine.loop import Engine
 from serve.engine.requests import Request, Update
@@ -63,7 +63,7 @@ class InlineEngine:
         except StartupError:
             raise
         except BaseException as error:
-            if not isinstance(command, CheckUpdate):
+            if not isinstance(command, CheckUpdate | CheckAdapter):
                 self._core = None  # it is neither as it was nor as it should be
                 self._ending = f"The engine has stopped: {describe_error(error)}"
             if not isinstance(error, Exception):

@@ -15,8 +15,9 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)
     runs: list[int] = field(default_factory=list)  # each one's `run` when it was planned
 
-    def admit(self, sequence: Sequence) -> None:
-        self.step.admissions.append(NewSequence(sequence.slot, sequence.request, sequence.output))
+    def admit(self, sequence: Sequence, adapter_slot: int) -> None:
+        admission = NewSequence(sequence.slot, sequence.request, sequence.output, adapter_slot)
+        self.step.admissions.append(admission)
 
     def advance(self, sequence: Sequence, most: int) -> None:
         """Compute up to `most` tokens as its blocks allow, and sample if that is all."""

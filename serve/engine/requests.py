@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from serve.checkpoints.adapters import Adapter
 from serve.engine.cache.policies import Full, Policy, Window
 from serve.outputs import FinishReason
 from serve.sampling_params import SamplingParams
@@ -49,6 +50,7 @@ class Request:
     caller: int = 0  # the same for all the prompts and samples of one call; callers take turns
     token_rules: TokenRules | None = None
     return_routed_experts: bool = False
+    adapter: Adapter | None = None  # its digest must be part of `cache_salt`
 
     @property
     def constrained(self) -> bool:
@@ -101,6 +103,7 @@ class Capacity:
     windows: tuple[int | None, ...] = (None,)  # how far back each cache group looks
     pinned: int = 0  # first tokens that stay in view beside a window
     num_pages: int = 0  # each holds one state of all the recurrent layers, if there are any
+    max_adapters: int = 0  # that the running sequences may have between them
 
     @property
     def policies(self) -> list[Policy]:

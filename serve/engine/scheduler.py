@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 
+from serve.engine.adapters import AdapterSlots
 from serve.engine.cache.manager import KVManager
 from serve.engine.drafters import Drafter
 from serve.engine.plan import Plan
@@ -38,6 +39,7 @@ class Scheduler:
         self.weight_version = "default"
         self._pipelined, self._new_drafter = pipelined, new_drafter
         self._free_slots = list(reversed(range(kv.capacity.max_num_seqs)))
+        self._adapters = AdapterSlots(kv.capacity.max_adapters)
         self._overtakes = 0
 
     def add(self, request: Request, constraint: Constraint | None) -> None:
@@ -105,9 +107,12 @@ class Scheduler:
                 _backlog(victim) > budget
                 or len(self._ready()) >= self.kv.capacity.max_num_batched_tokens
             )
-            if self._free_slots and not spends_the_step and self.kv.has_room_for(first):
+            if self._has_slots_for(first) and not spends_the_step and self.kv.has_room_for(first):
                 return
             self._preempt(victim)
+
+    def _has_slots_for(self, sequence: Sequence) -> bool:
+        return bool(self._free_slots) and self._adapters.has_room_for(sequence.request.adapter)
 
     def _advance_streams(self, plan: Plan) -> list[Sequence]:
         """Advance those that lack one token. Return the others, shortest first, with some room."""
@@ -181,7 +186,8 @@ class Scheduler:
             if self._overtakes >= _MAX_OVERTAKES and self.waiting.has_less_urgent:
                 self._promote()
             sequence = self.waiting.first()
-            if (only and not only(sequence)) or not self.kv.admit(sequence):
+            may_go = self._has_slots_for(sequence) and (not only or only(sequence))
+            if not may_go or not self.kv.admit(sequence):
                 return
             self._overtakes += self.waiting.has_less_urgent
             self.waiting.take(sequence)
@@ -193,7 +199,7 @@ class Scheduler:
                 sequence.queue_seconds = time.monotonic() - sequence.arrival
                 self.totals.prefix_queries += len(sequence.tokens)
                 self.totals.prefix_hits += sequence.computed
-            plan.admit(sequence)
+            plan.admit(sequence, self._adapters.acquire(sequence.request.adapter))
             self._advance(sequence, plan, plan.budget)
 
     def _promote(self) -> None:
@@ -269,6 +275,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence.request.id]
         self.kv.release(sequence)
+        self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pending = NO_SLOT, 0
         sequence.run += 1

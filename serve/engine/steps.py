@@ -12,6 +12,7 @@ from serve.engine.requests import Capacity, Request, TokenLogprobs
 
 NO_TOKEN = -1  # sampled from logits that were not finite, or that a constraint ruled out
 NO_PAGE = -1
+NO_ADAPTER = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class NewSequence:
     slot: int
     request: Request
     output: list[int]  # what it had generated before it was preempted
+    adapter_slot: int = NO_ADAPTER  # where the workers put its adapter, unless it is there
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,7 @@ class LogitRows:
 
     rows: Tensor  # [wanted], in the step's batch
     batch: Batch  # of these alone, with the last layer's block tables
+    kernels: Kernels  # for these alone, since kernels may know each row's adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +185,7 @@ class Decoder:
             before, after = layer.mixer_norms
             queries = layer.mixer.store(kernels, stream.read(before), cache, batch)
             if logit_rows and layer is self.layers[-1]:
-                rows, batch = logit_rows.rows, logit_rows.batch
+                rows, batch, kernels = logit_rows.rows, logit_rows.batch, logit_rows.kernels
                 queries, stream.total = (t.index_select(0, rows) for t in (queries, stream.total))
                 embedded = None if embedded is None else embedded.index_select(0, rows)
             stream.add(layer.mixer.mix(kernels, queries, cache, batch), after)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
+from serve.checkpoints.adapters import ADAPTER_CONFIG, Adapter, base_of, find_adapter, open_adapter
 from serve.checkpoints.gguf.architectures import read_config
 from serve.checkpoints.gguf.fields import Fields
 from serve.checkpoints.gguf.files import GgufModel, find_gguf
@@ -11,7 +12,7 @@ from serve.checkpoints.gguf.header import Header
 from serve.checkpoints.gguf.names import find_views
 from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.gguf.widening import check_types, mean_bits
-from serve.checkpoints.hub import fetch_description, fetch_weights
+from serve.checkpoints.hub import fetch_description, fetch_weights, has_weights
 from serve.checkpoints.schemes import Scheme, Variant, check_quantization
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config
@@ -32,11 +33,36 @@ class ModelDescription:
     weights: WeightFiles
     max_length: int
     weight_version: str = "default"
+    max_adapters: int = 0  # on the device at once
+    max_adapter_rank: int = 0
+    adapter: Adapter | None = None  # that requests get unless they choose another
+    chat_template: str | None = None  # the file of that adapter's own
 
 
 def describe_model(config: Config) -> ModelDescription:
     """Check that the model can run, and only then download its weights."""
-    place, spec = _read(config)
+    gguf = find_gguf(config)
+    if gguf or not (folder := find_adapter(config)):
+        return _describe(config, gguf)
+    adapter, template = open_adapter(config, folder), folder / "chat_template.jinja"
+    if (folder / "config.json").is_file() and (has_weights(folder) or _on_hub(config)):
+        model = _describe(config, None)
+    else:
+        base, revision = base_of(folder)
+        logger.info("%s is an adapter of %s.", config.model, base)
+        config = replace(config, model=base, revision=revision)
+        model = _describe(config, find_gguf(config))
+    return replace(
+        model,
+        max_adapters=model.max_adapters or 1,
+        max_adapter_rank=max(model.max_adapter_rank, adapter.rank),
+        adapter=adapter,
+        chat_template=str(template.absolute()) if template.is_file() else None,
+    )
+
+
+def _describe(config: Config, gguf: GgufModel | None) -> ModelDescription:
+    place, spec = _read(config, gguf)
     _check_layout(spec, config)
     max_length = config.max_model_len or spec.context.length
     if max_length > spec.context.length:
@@ -49,13 +75,18 @@ def describe_model(config: Config) -> ModelDescription:
     files = [] if config.load_format == "dummy" else _fetch(config, place)
     weights = WeightFiles.open(files, hold=_on_one_machine(config))
     folder = place if isinstance(place, Path) else files[0] if files else place.fetch_metadata()
-    return ModelDescription(str(folder), spec, weights, max_length)
+    model = ModelDescription(str(folder), spec, weights, max_length)
+    if config.enable_lora:
+        return replace(model, max_adapters=config.max_loras, max_adapter_rank=config.max_lora_rank)
+    return model
 
 
 def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFiles:
     """The weights at `source`, which must be of the model that is being served."""
     config = replace(config, model=source, revision=None)
-    place, theirs = _read(config)
+    place, theirs = _read(config, find_gguf(config))
+    if isinstance(place, Path) and (place / ADAPTER_CONFIG).is_file():
+        logger.warning("Only the weights in %s are loaded, and not its adapter.", source)
     if (theirs := replace(theirs, dtype=spec.dtype)) != spec:
         name = _first_difference(spec, theirs)
         raise StartupError(f"{source} is not the model being served: its {name} differs.")
@@ -67,8 +98,12 @@ def _on_one_machine(config: Config) -> bool:
     return config.distributed_executor_backend != "ray"
 
 
-def _read(config: Config) -> tuple[Path | GgufModel, ModelSpec]:
-    place = find_gguf(config) or fetch_description(config).absolute()
+def _on_hub(config: Config) -> bool:
+    return not Path(config.model).expanduser().exists()
+
+
+def _read(config: Config, gguf: GgufModel | None) -> tuple[Path | GgufModel, ModelSpec]:
+    place = gguf or fetch_description(config).absolute()
     if isinstance(place, Path):
         spec = _read_folder(config, place)
     else:
@@ -85,8 +120,6 @@ def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:
 def _read_folder(config: Config, folder: Path) -> ModelSpec:
     spec = read_spec(folder)
     check_quantization(config.quantization, spec.quantization.method if spec.quantization else None)
-    if (folder / "adapter_config.json").is_file():
-        logger.warning("The adapter in %s is not applied. Merge it into the weights.", config.model)
     return spec
 
 

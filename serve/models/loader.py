@@ -1,7 +1,7 @@
 """Turns a checkpoint's tensors into what one rank's kernels take."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, count, pairwise
 from typing import Protocol, Self
 
@@ -60,6 +60,16 @@ class Packer(Protocol):
     ) -> Experts: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A packed weight that adapters may change, and how it was made of a checkpoint's tensors."""
+
+    weight: Linear
+    projection: Projection
+    factors: Mapping[str, Tensor]  # see `projection_factors`
+    lookup: bool = False  # whether its rows are looked up, and not multiplied by
+
+
 class Loader:
     """Reads a rank's slice of each tensor, and packs it in the chosen precision.
 
@@ -82,6 +92,7 @@ class Loader:
         self.expert_parallel = config.enable_expert_parallel
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS.get(config.quantization or "")
+        self.targets: list[Target] = []
         self._factors: Mapping[str, Tensor] = {}  # by which some tensors are multiplied
         self._pieces = count(1)
         self._model, self._packer = model, packer
@@ -111,7 +122,18 @@ class Loader:
         if projection.columns.start:  # the ranks' products are summed, so only the first adds it
             offsets = None
         weight = self._convert(self._matrices(projection), projection, min_bits)
-        return self._packer.pack_linear(weight, offsets, activation)
+        packed = self._packer.pack_linear(weight, offsets, activation)
+        self.targets.append(Target(packed, projection, self._factors))
+        return packed
+
+    def table(self, projection: Projection, min_bits: int = 0) -> Linear:
+        """A matrix with a row for each token. It is no target until `adaptable` makes it one."""
+        weight = self._convert(self._matrices(projection), projection, min_bits)
+        return self._packer.pack_linear(weight, None, None)
+
+    def adaptable(self, table: Linear, projection: Projection, lookup: bool = False) -> Linear:
+        self.targets.append(Target(table, projection, {}, lookup))
+        return table
 
     def experts(
         self, spec: MixtureSpec, gate_up: Projection, down: Projection, held: Sequence[int]

@@ -48,6 +48,10 @@ class Selection:
     size: int
     indices: list[int]
 
+    @property
+    def count(self) -> int:
+        return len(self.indices)
+
     def __add__(self, other: "Selection") -> "Selection":
         return Selection(self.size, self.indices + other.indices)
 

@@ -14,6 +14,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from serve.checkpoints.adapters import Adapter
 from serve.config import Config
 from serve.engine.requests import Capacity, Request, ThinkingBudget, TokenRules
 from serve.errors import ContextLengthError, RequestError
@@ -47,6 +48,8 @@ class PrepareOptions:
     output_kind: OutputKind = "cumulative"
     request_id: str | None = None  # for a call with one prompt; by default, each has a number
     return_routed_experts: bool = False
+    # For all the prompts, or one for each. None is the model as it is served.
+    adapter: Adapter | Sequence[Adapter | None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,7 @@ class _CheckedPrompt:
     tokens: list[int]
     max_tokens: int
     salt: str
+    adapter: Adapter | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +86,10 @@ class Frontend:
     ) -> None:
         folder = Path(model.folder)
         self.tokenizer = tokenizer
+        self.own_adapter = model.adapter
+        template = config.chat_template or model.chat_template
         self.chat_template = ChatTemplate(
-            tokenizer, config.chat_template, config.tool_call_parser, config.reasoning_parser
+            tokenizer, template, config.tool_call_parser, config.reasoning_parser
         )
         self.capacity = capacity
         self.max_length = model.max_length
@@ -143,6 +149,13 @@ class Frontend:
             raise RequestError(
                 f"There are {len(prompts):,} prompts but {len(each):,} SamplingParams."
             )
+        adapters = (
+            call.adapter if isinstance(call.adapter, Sequence) else [call.adapter] * len(each)
+        )
+        if len(adapters) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts):,} prompts but {len(adapters):,} LoRARequests."
+            )
         parts = (part for layer in self._spec.layers for part in layer.parts)
         if call.return_routed_experts and not any(part.has_experts for part in parts):
             raise RequestError("This model has no experts to report.", "return_routed_experts")
@@ -152,7 +165,7 @@ class Frontend:
                 given = self.default_params if given is None else given
                 if not isinstance(given, SamplingParams):
                     raise RequestError(f"Expected SamplingParams, not {reprlib.repr(given)}.")
-                checked = self._check_prompt(prompt, given, call)
+                checked = self._check_prompt(prompt, given, adapters[index], call)
                 if id(given) not in shared:
                     shared[id(given)] = self._check_params(given, call.turn)
             yield checked, shared[id(given)]
@@ -196,7 +209,8 @@ class Frontend:
         long_rope = self._spec.context.is_long(len(prompt.tokens), prompt.max_tokens)
         # With prefix caching off, a salt of its own still lets a prompt's samples share it.
         scope = "" if self._prefix_caching else ids[0]
-        cache_salt = ascii((long_rope, scope, prompt.salt)).encode()
+        adapted = (prompt.adapter.digest,) if prompt.adapter else ()
+        cache_salt = ascii((long_rope, scope, prompt.salt, *adapted)).encode()
         return [
             Request(
                 id=id_,
@@ -213,12 +227,13 @@ class Frontend:
                 token_rules=shared.token_rules,
                 caller=caller,
                 return_routed_experts=call.return_routed_experts,
+                adapter=prompt.adapter,
             )
             for index, id_ in enumerate(ids)
         ]
 
     def _check_prompt(
-        self, prompt: Prompt, params: SamplingParams, call: PrepareOptions
+        self, prompt: Prompt, params: SamplingParams, adapter: Adapter | None, call: PrepareOptions
     ) -> _CheckedPrompt:
         parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(parts, Mapping) or not parts.keys() <= _PROMPT_KEYS:
@@ -240,7 +255,8 @@ class Frontend:
             text, tokens = None, tokens[-kept:]
         max_tokens = self._max_tokens(len(tokens), params, call)
         self.check_vocabulary("prompt", tokens)
-        return _CheckedPrompt(text, tokens, max_tokens, _short(str(parts.get("cache_salt") or "")))
+        salt = _short(str(parts.get("cache_salt") or ""))
+        return _CheckedPrompt(text, tokens, max_tokens, salt, adapter or self.own_adapter)
 
     def _encode(self, text: str, kept: int | None, add_special_tokens: bool) -> list[int]:
         """However long the text is, little more of it than the context holds is tokenized."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from serve.engine.steps import Step
 from serve.kernels.protocol import Batch, Kernels, LayerCache
 from serve.models.decoder import Decoder, LogitRows
+from serve.workers.adapters import RowAdapters
 from serve.workers.cache_groups import STATE_GROUP
 from serve.workers.ragged import Ints, spread
 from serve.workers.slots import Slots
@@ -56,6 +57,7 @@ class Forward:
         caches: Sequence[LayerCache],
         cache_groups: Sequence[int],
         slots: Slots,
+        adapters: RowAdapters,
         residual: Tensor,
         buckets: Sequence[Bucket],
         padding_run: int,
@@ -68,7 +70,7 @@ class Forward:
         self._groups, self._tables = cache_groups, slots.block_tables.unbind()
         self._decode_buckets = sorted(bucket for bucket in buckets if bucket.decoding)
         self._mixed_buckets = sorted(bucket for bucket in buckets if not bucket.decoding)
-        self._padding_run = padding_run
+        self._adapters, self._padding_run = adapters, padding_run
         self._captured: dict[Bucket, _Pass] = {}
         self.routed_experts: list[Tensor | None] = []  # of the latest step
         # Inputs stay at fixed addresses, which captured passes read.
@@ -146,6 +148,7 @@ class Forward:
         slots, positions, counts, states = runs
         if bucket:
             slots, positions, counts = self._pad(bucket, slots, positions, counts)
+        self._adapters.stage(slots)
         batch = self._batch(slots, positions, counts, self._token_ids[: len(slots)], self._indices)
         if self._states and states:
             return batch, self._states.stage(batch, states, padded=bool(bucket))
@@ -160,8 +163,8 @@ class Forward:
         return [state_batch if group == STATE_GROUP else by_group[group] for group in self._groups]
 
     def _pass(self, batches: Sequence[Batch], logit_rows: LogitRows | None = None) -> _Pass:
-        decoder, kernels, caches = self._decoder, self._kernels, self._caches
         residual = self._residual[: len(batches[0].slots)]
+        decoder, kernels, caches = self._decoder, self._adapters.staged(len(residual)), self._caches
         routed_experts: list[Tensor | None] = []
 
         def run() -> Tensor:
@@ -179,7 +182,7 @@ class Forward:
         batch = self._batch(
             slots[rows], positions[rows], kept, self._token_ids.new_empty(len(rows))
         )
-        return LogitRows(upload(self._slots.device, rows)[0], batch)
+        return LogitRows(upload(self._slots.device, rows)[0], batch, self._adapters.of(slots[rows]))
 
     def _batch(
         self,

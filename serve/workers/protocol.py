@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from serve.checkpoints.adapters import Adapter
 from serve.engine.requests import Capacity
 from serve.engine.steps import Executor
 from serve.models.description import ModelDescription
@@ -14,6 +15,13 @@ class ValidateWeights:
 
     model: ModelDescription
     dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class ValidateAdapter:
+    """Read this adapter without keeping it, and refuse it if a step could not load it."""
+
+    adapter: Adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +46,7 @@ class AllocateCache:
     capacity: Capacity | None
 
 
-WorkerCommand = ValidateWeights | LoadWeights | MeasureMemory | AllocateCache
+WorkerCommand = ValidateWeights | ValidateAdapter | LoadWeights | MeasureMemory | AllocateCache
 
 
 @dataclass(frozen=True, slots=True)

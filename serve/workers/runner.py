@@ -12,8 +12,10 @@ from serve.config import LogprobsMode
 from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.kernels.protocol import CacheShape, Kernels, LayerCache
+from serve.models.adapters import AdapterBank
 from serve.models.decoder import Decoder
 from serve.models.spec import CacheNeed, StateNeed
+from serve.workers.adapters import RowAdapters
 from serve.workers.balancer import Balancer
 from serve.workers.blocks import Blocks, move
 from serve.workers.cache_groups import assign_caches, group_layers
@@ -35,6 +37,7 @@ class LoadedModel:
     cache_dtype: torch.dtype
     balancer: Balancer | None
     logprobs_mode: LogprobsMode
+    adapters: AdapterBank | None = None
 
     @property
     def cache_groups(self) -> list[int]:
@@ -106,10 +109,12 @@ class Runner:
         shape = max([max_tokens, *(bucket.rows for bucket in self._buckets)]), spec.hidden_size
         residual = torch.zeros(shape, dtype=model.activation_dtype, device=kernels.device)
         groups, padding_run = model.cache_groups, min(capacity.block_size, model.max_length)
+        slots = self._slots
+        adapters = self._adapters = RowAdapters(kernels, model.adapters, slots.spare + 1, shape[0])
         self._forward = Forward(
-            kernels, decoder, caches, groups, self._slots, residual, self._buckets, padding_run
+            kernels, decoder, caches, groups, slots, adapters, residual, self._buckets, padding_run
         )
-        self._sampler = Sampler(kernels, decoder, self._slots, model.logprobs_mode)
+        self._sampler = Sampler(kernels, decoder, slots, adapters, model.logprobs_mode)
 
     @torch.inference_mode()
     def submit(self, step: Step) -> Callable[[], StepResult]:
@@ -117,6 +122,7 @@ class Runner:
         if not step.slots:
             return lambda: StepResult([], {}, [], evicted())
         self._slots.update(step)
+        self._adapters.admit(step.admissions)
         expert_tokens = self._balance()
         slots, starts, counts = np.array([step.slots, step.starts, step.counts])
         draws = np.ones(len(counts), int)

@@ -17,6 +17,7 @@ from serve.engine.steps import NewSequence
 from serve.kernels.protocol import Draws, Kernels
 from serve.models.decoder import Decoder
 from serve.sampling_params import MAX_LOGPROBS, SamplingParams
+from serve.workers.adapters import RowAdapters
 from serve.workers.adjustments import BiasTable, PenaltyTable, apply_masks
 from serve.workers.filters import processed_logits
 from serve.workers.ragged import Ints
@@ -84,9 +85,15 @@ class Sampler:
     """
 
     def __init__(
-        self, kernels: Kernels, decoder: Decoder, slots: Slots, mode: LogprobsMode
+        self,
+        kernels: Kernels,
+        decoder: Decoder,
+        slots: Slots,
+        adapters: RowAdapters,
+        mode: LogprobsMode,
     ) -> None:
         self._decoder, self._kernels, self._slots = decoder, kernels, slots
+        self._adapters = adapters
         self._processed, self._as_logits = mode.startswith("processed"), mode.endswith("logits")
         count, vocab_size = len(slots.tokens), decoder.spec.vocab_size
         self._settings = np.zeros(count, _SETTINGS)
@@ -114,7 +121,7 @@ class Sampler:
             positions, keys = upload(device, lengths, noise_keys(chosen.settings["seed"], lengths))
         if len(rows) < hidden.shape[0]:
             hidden = hidden.index_select(0, *upload(device, rows))
-        logits, asking = self._logits(hidden), chosen.asking
+        logits, asking = self._logits(hidden, slots), chosen.asking
         reported = logits
         if len(asking) and not self._processed:
             reported = logits.index_select(0, chosen.at_asking)
@@ -143,7 +150,9 @@ class Sampler:
         prompt_length, count = self._settings[["prompt_length", "prompt_logprobs"]][slot].item()
         targets = self._slots.tokens[slot, start + 1 : prompt_length][: len(hidden)]
         parts = [
-            self._logprobs(self._logits(rows), ids.clone(), [count] * len(ids))
+            self._logprobs(
+                self._logits(rows, np.full(len(rows), slot)), ids.clone(), [count] * len(ids)
+            )
             for rows, ids in zip(
                 hidden[: len(targets)].split(_SCORED_AT_ONCE),
                 targets.split(_SCORED_AT_ONCE),
@@ -164,7 +173,7 @@ class Sampler:
             self.sample(hidden, np.arange(rows), np.full(rows, spare), np.ones(rows, int), masks)
             scored = hidden[:_SCORED_AT_ONCE]
             ids = self._slots.tokens.new_zeros(len(scored))
-            self._logprobs(self._logits(scored), ids, [count])
+            self._logprobs(self._logits(scored, np.full(len(scored), spare)), ids, [count])
 
     def _configure(
         self,
@@ -201,8 +210,8 @@ class Sampler:
             self._selection = _Selection(self._settings, slots, vocabulary, self._slots.device)
         return self._selection
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._decoder.logits(self._kernels, hidden)
+    def _logits(self, hidden: Tensor, slots: Ints) -> Tensor:
+        return self._decoder.logits(self._adapters.of(slots), hidden)
 
     def _logprobs(
         self, logits: Tensor, tokens: Tensor, counts: list[int]

@@ -13,6 +13,7 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
+from serve.models.adapters import AdapterBank
 from serve.models.decoder import Decoder
 from serve.models.description import ModelDescription
 from serve.models.loader import Loader, Packer
@@ -25,6 +26,7 @@ from serve.workers.protocol import (
     Footprint,
     LoadWeights,
     MeasureMemory,
+    ValidateAdapter,
     ValidateWeights,
     WorkerCommand,
 )
@@ -73,6 +75,10 @@ class Worker:
         match command:
             case ValidateWeights(model, dtype):
                 Decoder.load(model.spec, self._dry_run(model, dtype))
+            case ValidateAdapter(adapter):
+                if not self._model or not self._model.adapters:
+                    raise StartupError("The weights' memory is released. Resume it first.")
+                self._model.adapters.check(adapter)
             case LoadWeights(model, dtype):
                 if model:
                     self._model = self._load(model, dtype)
@@ -105,10 +111,10 @@ class Worker:
         plain = Loader(model, config, self._mesh, kernels, precision, source)
         dtype, cache_dtype = plain.dtype, self._cache_dtype(plain.dtype)
 
-        def load(packer: Packer) -> tuple[Decoder, ReusingPacker]:
+        def load(packer: Packer) -> tuple[Decoder, Loader, ReusingPacker]:
             reusing = ReusingPacker(packer, kept)
             loader = Loader(model, config, self._mesh, reusing, precision, source)
-            return Decoder.load(model.spec, loader), reusing
+            return Decoder.load(model.spec, loader), loader, reusing
 
         cache = WeightCache.of(config, model, self._mesh, kernels)
         if not (loaded_weights := cache and cache.load(load)):
@@ -117,13 +123,16 @@ class Worker:
                 count = model.spec.num_weights / config.ranks_per_replica
                 self._memory.check_weights(count, source.bits or bits)
             loaded_weights = load(kernels)
-        decoder, reusing = loaded_weights
+        decoder, loader, reusing = loaded_weights
         kept.clear()  # what this load had no use for, such as a head that is now tied
         # Experts that move must be freed, and so cannot be kept for the next update.
         self._packed = None if config.enable_eplb else (model.weights.stamp, reusing)
         balancer = None
         if config.enable_eplb:
             balancer = Balancer(decoder, plain, model.weights.watch())
+        adapters = AdapterBank(kernels, model, loader) if model.max_adapters else None
+        if adapters and model.adapter:
+            adapters.check(model.adapter)
         activations = kernels.activation_dtype(dtype)
         loaded = LoadedModel(
             kernels,
@@ -133,6 +142,7 @@ class Worker:
             cache_dtype,
             balancer,
             config.logprobs_mode,
+            adapters,
         )
         weight_type = f"int{plain.bits}" if plain.bits else _name(dtype)
         if source.bits:

@@ -6,13 +6,16 @@ from functools import partial
 from itertools import product
 
 from serve import SamplingParams
+from serve.checkpoints.adapters import Adapter, Scaling
+from serve.checkpoints.weight_files import WeightFile
 from serve.engine.drafters import NgramDrafter, NgramSettings
 from serve.engine.loop import Engine
 from serve.engine.requests import Capacity, Request, TokenLogprobs
-from serve.engine.steps import NO_PAGE, StepResult
+from serve.engine.steps import NO_ADAPTER, NO_PAGE, StepResult
 
 VOCABULARY = 5
 WITH_DRAFTS = partial(NgramDrafter, NgramSettings(prompt_lookup_min=1))
+ADAPTERS = [Adapter(n, WeightFile(n, n), Scaling(1, (), False), 1, n) for n in "abcd"]
 
 
 def digest(tokens):
@@ -32,7 +35,8 @@ class NoRepeats:
 
 
 def make_request(id_, prompt, max_tokens=4, stop=(), score=False, salt=b"", **more):
-    params = SamplingParams()
+    params, adapter = SamplingParams(), more.get("adapter")
+    salt += adapter.digest.encode() if adapter else b""
     return Request(
         id_, prompt, params, id_, max_tokens, frozenset(stop), score, False, salt, **more
     )
@@ -54,7 +58,7 @@ class FakeExecutor:
         self.steps = []
         self.in_flight = self.most_in_flight = 0
         self._cache, self._tables, self._tokens, self._requests = {}, {}, {}, {}
-        self._pages = {}
+        self._pages, self._adapters, self._adapter_slots = {}, {NO_ADAPTER: None}, {}
 
     def submit(self, step):
         assert sum(step.counts) <= self.capacity.max_num_batched_tokens
@@ -67,6 +71,8 @@ class FakeExecutor:
             (slot, range(start, start + count))
             for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True)
         ]
+        for slot in step.slots:
+            assert self._adapters[self._adapter_slots[slot]] == self._requests[slot].adapter
         self._write(runs)
         for (slot, run), group in product(runs, self._groups):
             for position in self._attended(run, group):
@@ -119,6 +125,10 @@ class FakeExecutor:
             self._requests[admission.slot] = admission.request
             self._tokens[admission.slot] = admission.request.prompt + admission.output
             self._tables[admission.slot] = {}
+            self._adapter_slots[admission.slot] = admission.adapter_slot
+            if admission.request.adapter:
+                assert 0 <= admission.adapter_slot < self.capacity.max_adapters
+                self._adapters[admission.adapter_slot] = admission.request.adapter
         for i in range(0, len(step.new_blocks), 3):
             slot, entry, block = step.new_blocks[i : i + 3]
             assert 0 <= block < self.capacity.num_blocks
@@ -176,8 +186,8 @@ def make_engine(
     blocks=100, block_size=4, seqs=8, budget=64, depth=1, caching=True, stages=1, **options
 ):
     windows, pinned = options.pop("windows", (None,)), options.pop("pinned", 0)
-    pages = options.pop("pages", 0)
-    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), windows, pinned, pages)
+    pools = options.pop("pages", 0), options.pop("adapters", 0)
+    capacity = Capacity(blocks, block_size, seqs, budget, min(12, budget), windows, pinned, *pools)
     executor = FakeExecutor(capacity, depth, stages)
     executor.engine = Engine(executor, caching, **options)
     return executor.engine

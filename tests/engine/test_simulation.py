@@ -24,6 +24,7 @@ from serve.workers.protocol import AllocateCache, LoadWeights
 from serve.workers.worker import Worker
 from tests.checkpoints import save_hybrid, save_model, save_recurrent
 from tests.engine.fake_executor import (
+    ADAPTERS,
     VOCABULARY,
     WITH_DRAFTS,
     NoRepeats,
@@ -65,6 +66,7 @@ class Simulation:
     """A dispatcher over one or two engines, as a supervisor would join them."""
 
     token_bytes = 50  # roughly
+    adapters = ADAPTERS
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -81,6 +83,7 @@ class Simulation:
             "windows": windows,
             "pinned": rng.choice([0, 1, 4]),
             "pages": rng.choice([3, 4, 6, 10, 40]) if self.draw_recurrent() else 0,
+            "adapters": seed % 3 if self.adapters else 0,
         }
         self.tiered = rng.random() < 0.5
         self.dispatcher, self.engines, self.seen = Dispatcher(), {}, Counter()
@@ -157,6 +160,7 @@ class Simulation:
             priority=rng.choice([0, 0, 0, -1, 1]),
             caller=rng.randrange(4),
             grammar=rng.choice([None, None, None, "no repeats"]),
+            adapter=rng.choice([None, *self.adapters]) if capacity.max_adapters else None,
         )
         request = replace(request, params=PARAMS)
         self.requests.append(request)
@@ -188,6 +192,8 @@ class Simulation:
         self.seen["accepted drafts"] += totals.accepted_tokens
         self.seen["rejected drafts"] += totals.draft_tokens - totals.accepted_tokens
         self.seen["restores"] += sum(len(step.restores) for step in steps)
+        placed = {(each.adapter_slot, each.request.adapter) for s in steps for each in s.admissions}
+        self.seen["replaced adapters"] += len(placed) > 1 + self.options["adapters"]
         if pages := engine.executor.capacity.num_pages:
             moved = [number for step in steps for number in step.restores]
             self.seen["restored snapshots"] += sum(n >= self.options["blocks"] for n in moved)
@@ -220,7 +226,8 @@ class RealSimulation(Simulation):
 
     token_bytes = 20_000  # with a share of the snapshots
 
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, adapters=()):
+        self.adapters = adapters
         rng = random.Random(f"model {seed}")
         drawn = {
             "quantization": rng.choice([None, "int8", "int4"]),
@@ -232,6 +239,7 @@ class RealSimulation(Simulation):
             str(folder),
             kernels="cpu",
             **[default, drawn, {"kv_cache_dtype": "float32"}, drawn][seed % 4],
+            enable_lora=bool(adapters),
             enforce_eager=rng.random() < 0.3,
             attention_window=rng.choice([None, None, 1, 3, 8]),
         )
@@ -305,7 +313,7 @@ def simulate(new_simulation, schedules):
 
 def test_every_request_ends_with_its_solo_output_and_every_block_and_page_comes_back():
     seen = simulate(Simulation, 250 * MORE)
-    assert len(seen) == 17
+    assert len(seen) == 18
     assert min(seen.values()) > 20, seen
 
 

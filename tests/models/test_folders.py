@@ -55,11 +55,10 @@ def test_quantization_stated_in_a_file_of_its_own_is_refused_before_the_weights(
     assert "quantized with ModelOpt and quant_algo 'W4A8_AWQ'" in refusal(bare)
 
 
-def test_an_adapter_beside_the_weights_is_not_ignored_in_silence(edited, caplog):
+def test_an_adapter_beside_the_weights_is_not_ignored_in_silence(edited):
     folder = edited()
     (folder / "adapter_config.json").write_text("{}")
-    LLM(folder)
-    assert "adapter" in caplog.text
+    assert "adapter_config.json has peft_type None" in refusal(folder)
 
 
 @pytest.mark.parametrize(

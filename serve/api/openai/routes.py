@@ -12,6 +12,7 @@ from serve.api.jobs import ServedModel
 from serve.api.openai.chat import ChatRequest
 from serve.api.openai.completions import CompletionRequest
 from serve.api.openai.conversations import ChatMessage, ConversationFields
+from serve.checkpoints.adapters import Adapter
 from serve.errors import RequestError
 from serve.tracker import RequestTracker
 
@@ -33,13 +34,15 @@ def openai_routes(model: ServedModel, tracker: RequestTracker) -> APIRouter:
     router, created = APIRouter(route_class=ThreadedBodyRoute), int(time.time())
     frontend = model.frontend
 
-    def card(name: str) -> Json:
+    def card(name: str, adapter: Adapter | None = None) -> Json:
+        lineage = {"root": adapter.source, "parent": model.names[0]} if adapter else {}
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "lockstep",
             "max_model_len": frontend.longest_sequence,
+            **lineage,
         }
 
     @router.post("/v1/completions")
@@ -75,11 +78,11 @@ def openai_routes(model: ServedModel, tracker: RequestTracker) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card(name) for name in model.names]}
+        adapters = (card(name, adapter) for name, adapter in model.adapters.items())
+        return {"object": "list", "data": [*map(card, model.names), *adapters]}
 
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
-        model.check_name(name)
-        return card(name)
+        return card(name, model.check_name(name))
 
     return router

@@ -95,11 +95,7 @@ class GenerateRequest(_Fields):
     @property
     def model(self) -> str | None:
         """The name of the adapter that is to answer, or None for the model itself."""
-        if self.lora_path:
-            raise RequestError(
-                "This server has no LoRA adapters. Leave out lora_path.", "lora_path"
-            )
-        return None
+        return self.lora_path
 
     @property
     def seed(self) -> int | None:
@@ -153,6 +149,10 @@ def generate_routes(model: ServedModel, service: Service) -> APIRouter:
 
     @router.post("/generate")
     async def generate(request: GenerateRequest) -> Response:
+        if (name := request.lora_path) and name not in model.adapters:  # a 400, as in SGLang
+            raise RequestError(
+                f"There is no adapter {name[:200]!r}. Load it with /load_lora_adapter.", "lora_path"
+            )
         generations, reply = await model.prepare(request)
         assert isinstance(reply, GenerateReply)
         reply.weight_version = service.rollouts.state.model.weight_version

@@ -53,7 +53,7 @@ def load_per_layer_embedding(
     hidden, own = loader.hidden, Share.whole(spec.size)
     ours = split(len(model.layers), index, len(model.layers)).times(spec.size)
     tokens = loader.share(spec.vocab_size)
-    table = loader.linear(Projection("model", {"embed_tokens_per_layer": tokens}, ours))
+    table = loader.table(Projection("model", {"embed_tokens_per_layer": tokens}, ours))
     # The projection is to be divided by the root of its inputs, which only epsilon would notice.
     scaled = replace(spec.norm, epsilon=spec.norm.epsilon * hidden.size)
     gate = Projection(layer, {"per_layer_input_gate": own}, hidden)

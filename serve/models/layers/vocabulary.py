@@ -48,20 +48,24 @@ def load_vocabulary(spec: ModelSpec, loader: Loader) -> tuple[Embedding | None, 
     shares = [split_features(spec.vocab_size, rank, mesh.size) for rank in range(mesh.size)]
     ours, tied = shares[mesh.rank], _head_is_embedding(spec, source)
 
+    def rows(name: str) -> Projection:
+        return Projection("", {name: ours}, loader.hidden)
+
     def table(name: str, min_bits: int) -> Linear:
         source.unmap()
-        return loader.linear(Projection("", {name: ours}, loader.hidden), min_bits=min_bits)
+        return loader.table(rows(name), min_bits)
 
     embedding = head = None
     if mesh.stage == 0 or spec.per_layer_embedding:
-        embedding = Embedding(table(_EMBEDDING, _HEAD_BITS if tied else 0), ours.start)
+        weight = table(_EMBEDDING, _HEAD_BITS if tied else 0)
+        embedding = Embedding(loader.adaptable(weight, rows(_EMBEDDING), lookup=True), ours.start)
     if mesh.stage == mesh.stages - 1:
         if tied and embedding:
             weight = embedding.table
         else:
             weight = table(_EMBEDDING if tied else _HEAD, _HEAD_BITS)
         norm = loader.norm(_FINAL_NORM, spec.final_norm, spec.multipliers.logits)
-        head = Head(norm, weight, [share.count for share in shares])
+        head = Head(norm, loader.adaptable(weight, rows(_HEAD)), [share.count for share in shares])
     source.leave(*(f"{name}.weight" for name in (_EMBEDDING, _FINAL_NORM, _HEAD)))
     return embedding, head
 
