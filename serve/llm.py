@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 from tqdm.auto import tqdm
 
+from serve.checkpoints.adapters import Adapter
 from serve.config import Config
 from serve.core.commands import EngineCommand
 from serve.engine.requests import Capacity
@@ -125,6 +126,12 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _resolve(self, loras: LoRARequests) -> Adapter | list[Adapter | None] | None:
+        with self._lock:  # the engine checks a new adapter
+            if isinstance(loras, Sequence) and not isinstance(loras, str):
+                return list(map(self._adapters.resolve, loras))
+            return self._adapters.resolve(loras)
+
     def _run(
         self,
         prompts: Sequence[Prompt],
@@ -135,9 +142,7 @@ class LLM:
     ) -> list[RequestOutput]:
         if self._backend.failure:
             raise EngineError(self._backend.failure)
-        resolve = self._adapters.resolve
-        with self._lock:  # the engine checks a new adapter
-            adapter = list(map(resolve, loras)) if isinstance(loras, Sequence) else resolve(loras)
+        adapter = None if loras is None else self._resolve(loras)
         generations = self._frontend.prepare_many(
             prompts,
             params,

@@ -70,8 +70,8 @@ class AdapterRegistry:
             self.named = {other: each for other, each in self.named.items() if other != name}
         return known
 
-    def resolve(self, request: LoRARequest | None) -> Adapter | None:
-        """Its files as they are now."""
+    def resolve(self, request: object) -> Adapter | None:
+        """A `LoRARequest`'s files as they are now."""
         if request is None:
             return None
         path = request.lora_path if isinstance(request, LoRARequest) else None
