@@ -109,7 +109,7 @@ class Quantized:
     def _cut_reordered(self, start: int, stop: int) -> Self:
         """Those inputs are spread over all blocks. What each block has of them is filled up."""
         assert self.order is not None
-        assert self.steps is None and self.mins is None, "no code would weigh 0"
+        assert not {"steps", "mins"} & self.by_row.keys(), "no code would weigh 0"
         size = math.gcd(self.block, GROUP_SIZE)
         ours = ((self.order >= start) & (self.order < stop)).nonzero()[:, 0]
         _, blocks, counts = (ours // self.block).unique(return_inverse=True, return_counts=True)
