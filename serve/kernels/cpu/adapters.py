@@ -37,7 +37,11 @@ class CpuTable:
         self._memory: dict[int, object] = {}  # that the table points to, by slot
 
     def store(self, slot: int, changes: Sequence[LowRank | None]) -> None:
-        packed = [_pack(change) if change else None for change in changes]
+        # Every `down` and then every `up`, which is the order in which they are read.
+        downs = {i: self._place(_padded_down(each.down)) for i, each in enumerate(changes) if each}
+        packed = [
+            each and (downs[i], self._place(_panels(each.up))) for i, each in enumerate(changes)
+        ]
         self._table.store(slot, packed)
         self._memory[slot] = packed
 
@@ -54,10 +58,18 @@ class CpuTable:
         self._runtime.adapt_embeddings(ids, self._table, first_id, scale, slots.numpy(), out)
         return from_numpy(out)
 
+    def _place(self, matrix: Tensor) -> Bytes:
+        """On huge pages, and right after the last, so that prefetches run on into it."""
+        contents = matrix.contiguous().view(torch.uint8).numpy()
+        memory = self._runtime.allocate(contents.size).reshape(contents.shape)
+        memory[:] = contents
+        return memory
 
-def _pack(change: LowRank) -> tuple[Bytes, Bytes]:
-    (rank, inputs), outputs = change.down.shape, len(change.up)
-    down = functional.pad(change.down, (0, -inputs % _PANEL, 0, -rank % _RANK_MULTIPLE))
-    up = functional.pad(change.up, (0, -rank % _RANK_MULTIPLE, 0, -outputs % _PANEL))
-    panels = up.unflatten(0, (-1, _PANEL)).mT.flatten(1)
-    return down.contiguous().view(torch.uint8).numpy(), panels.view(torch.uint8).numpy()
+
+def _padded_down(down: Tensor) -> Tensor:
+    return functional.pad(down, (0, -down.shape[1] % _PANEL, 0, -len(down) % _RANK_MULTIPLE))
+
+
+def _panels(up: Tensor) -> Tensor:
+    padded = functional.pad(up, (0, -up.shape[1] % _RANK_MULTIPLE, 0, -len(up) % _PANEL))
+    return padded.unflatten(0, (-1, _PANEL)).mT.flatten(1)

@@ -111,14 +111,14 @@ def _shrink(
     ours, rank = row_slots == slot, tl.load(ranks + slot * PARTS + part)
     if (tl.max(ours.to(tl.int32)) > 0) & (first < rank):
         columns = tl.arange(0, _RANKS)[None, :]
-        down += ((slot * PARTS + part) * RANK + first + columns).to(tl.int64) * INPUTS
+        matrix = down + ((slot * PARTS + part) * RANK + first + columns).to(tl.int64) * INPUTS
         total = tl.full((_ROWS, _RANKS), 0, tl.float32)
         for start in range(split * _SPLIT, tl.minimum((split + 1) * _SPLIT, INPUTS), _DEPTH):
             inputs = start + tl.arange(0, _DEPTH)
             some = tl.load(
                 x + rows * INPUTS + inputs[None, :], ours & (inputs < INPUTS)[None, :], 0
             )
-            weights = tl.load(down + inputs[:, None], (inputs < INPUTS)[:, None], 0)
+            weights = tl.load(matrix + inputs[:, None], (inputs < INPUTS)[:, None], 0)
             total = dot(some, weights, total)
         tl.store(narrow + rows * (PARTS * SPLITS * RANK) + place + columns, total, ours)
 
@@ -144,7 +144,7 @@ def _expand(
     start, end = tl.load(bounds + part) + tl.program_id(1) * _COLUMNS, tl.load(bounds + part + 1)
     if (start < end) & (tl.max(row_slots) >= 0):
         columns = start + tl.arange(0, _COLUMNS)[None, :]
-        narrow += (rows * PARTS + part) * (SPLITS * RANK)
+        sums = narrow + (rows * PARTS + part) * (SPLITS * RANK)
         total = tl.full((_ROWS, _COLUMNS), 0, tl.float32)
         lowest = tl.min(tl.where(row_slots < 0, tl.max(row_slots), row_slots))
         for slot in range(lowest, tl.max(row_slots) + 1):
@@ -156,7 +156,7 @@ def _expand(
                 depth = first + tl.arange(0, _RANKS)
                 some = tl.full((_ROWS, _RANKS), 0, tl.float32)
                 for split in range(SPLITS):
-                    at = narrow + split * RANK + depth[None, :]
+                    at = sums + split * RANK + depth[None, :]
                     some += tl.load(at, ours & (depth < rank)[None, :], 0)
                 live = (depth < rank)[:, None] & (columns < end)
                 matrix = tl.load(weights + depth[:, None], live, 0)
