@@ -15,7 +15,7 @@ from serve.outputs import RequestOutput
 from serve.rollouts import NamedTensors, Tags
 from serve.sampling_params import SamplingParams
 from serve.service import PauseMode, Service
-from serve.text.frontend import Prompt
+from serve.text.prompts import Prompt
 from serve.text.tokenizer import Message
 
 
@@ -51,6 +51,7 @@ class AsyncLLM:
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
+        self._service.frontend.check_generates()
         render = self._service.frontend.chat_template.render
         text = await asyncio.to_thread(render, messages, **template_options)
         stream = self._stream(

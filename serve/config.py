@@ -16,6 +16,7 @@ Quantization = Literal[
     "gptq_marlin", "modelopt", "modelopt_fp4", "moe_wna16", "mxfp4",
 ]  # fmt: skip
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+RunnerKind = Literal["auto", "generate", "pooling"]
 _NEEDS = (
     ("attention_sinks", "attention_window"),
     ("enable_eplb", "enable_expert_parallel"),
@@ -34,6 +35,9 @@ class Config:
 
     model: str
     revision: str | None = _option(None, "branch, tag or commit of a hub model")
+    runner: RunnerKind = _option(
+        "auto", "generate, or pooling to embed and score; auto follows the model's files"
+    )
     load_format: Literal["auto", "dummy"] = _option("auto", "dummy gives random weights")
     generation_config: Literal["auto", "vllm"] = _option(
         "auto", "auto takes sampling defaults from the model's file; vllm ignores them"

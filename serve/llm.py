@@ -4,8 +4,9 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -13,16 +14,20 @@ from serve.checkpoints.adapters import Adapter
 from serve.config import Config
 from serve.core.commands import EngineCommand
 from serve.engine.requests import Capacity
-from serve.errors import EngineError
+from serve.errors import EngineError, RequestError
 from serve.lora import AdapterRegistry, LoRARequest
 from serve.models.description import ModelDescription, describe_model
-from serve.outputs import RequestOutput
+from serve.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from serve.pooling_params import PoolingParams
 from serve.rollouts import NamedTensors, Rollouts, Tags
 from serve.sampling_params import SamplingParams
-from serve.text.frontend import Frontend, Prompt
+from serve.text.frontend import Frontend
+from serve.text.pooling import PoolingCall
+from serve.text.prompts import Prompt
 from serve.text.tokenizer import Message, Tokenizer
-from serve.tracker import EngineClient, RequestTracker
+from serve.tracker import EngineClient, RequestTracker, Tracked
 
+T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -61,7 +66,7 @@ class LLM:
         lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none is run."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        listed = _listed(prompts)
         return self._run(listed, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
 
     def chat(
@@ -74,11 +79,39 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
+        self._frontend.check_generates()
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if several else [messages]
         render = self._frontend.chat_template.render
         texts = [render(conversation, **template_options) for conversation in conversations]
         return self._run(texts, sampling_params, lora_request, use_tqdm, add_special_tokens=False)
+
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding of each prompt, in order. If any prompt is refused, none is run."""
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        return self._pool(self._frontend.pooling.embed(_listed(prompts), params), use_tqdm)
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document, against the one query or against its own."""
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        call = self._frontend.pooling.score(_listed(queries), _listed(documents), params)
+        return self._pool(call, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What is used when none are given: the model's own defaults, if it has any."""
@@ -150,26 +183,43 @@ class LLM:
             add_special_tokens=add_special_tokens,
             output_kind="final",
         )
+        return self._track(generations, "Generating", use_tqdm)
+
+    def _pool(self, call: PoolingCall[T], use_tqdm: bool) -> list[T]:
+        if self._backend.failure:
+            raise EngineError(self._backend.failure)
+        return list(call.results(self._track(call.pending, "Encoding", use_tqdm)))
+
+    def _track(self, prompts: Sequence[Tracked], title: str, use_tqdm: bool) -> list[RequestOutput]:
         with self._lock:
             if not self._close_backend.alive:
                 raise EngineError("This LLM is closed.")
             if not self._rollouts.state.holds_cache:
                 raise EngineError("Its memory is released. Call resume_memory_occupation first.")
-            bar = tqdm(
-                total=len(generations), desc="Generating", unit="prompt", disable=not use_tqdm
-            )
+            bar = tqdm(total=len(prompts), desc=title, unit="prompt", disable=not use_tqdm)
             generated = 0
 
             def show(finished: int, tokens: int) -> None:
                 nonlocal generated
-                if use_tqdm:
+                if use_tqdm and tokens:
                     generated += tokens
                     rate = generated / max(bar.format_dict["elapsed"], 1e-3)
                     bar.set_postfix_str(f"{rate:,.0f} tokens/s", refresh=False)
-                    bar.update(finished)
+                bar.update(finished)
 
             with bar:
-                return self._tracker.run(generations, show)
+                return self._tracker.run(prompts, show)
+
+
+def _listed(prompts: Prompt | Iterable[Prompt]) -> list[Any]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def _pooling_params(params: PoolingParams | None, truncate: int | None) -> PoolingParams:
+    params = PoolingParams() if params is None else params
+    if not isinstance(params, PoolingParams):
+        raise RequestError(f"Expected PoolingParams, not {type(params).__name__}.")
+    return params if truncate is None else replace(params, truncate_prompt_tokens=truncate)
 
 
 def _start(config: Config, model: ModelDescription) -> tuple[_Backend, Capacity]:

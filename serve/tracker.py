@@ -11,7 +11,7 @@ from typing import Protocol
 from serve.engine.requests import Request, Update
 from serve.errors import EngineError, RequestError
 from serve.outputs import FinishReason, RequestOutput
-from serve.text.generation import Generation
+from serve.text.generation import OutputKind
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,24 @@ class EngineClient(Protocol):
         """Wait for a step's updates. Raises EngineError once no more can come."""
 
 
+class Tracked(Protocol):
+    """One prompt on its way to an output: a `Generation`, which says more, or a `PendingVector`."""
+
+    request_id: str
+    requests: list[Request]
+    sequence_ids: list[int]
+    output_kind: OutputKind
+    finished: bool
+
+    def cost(self, updates: Sequence[Update]) -> int: ...
+
+    def apply(self, update: Update) -> bool: ...
+
+    def fail(self) -> RequestOutput: ...
+
+    def output(self, unread: RequestOutput | None = None) -> RequestOutput: ...
+
+
 class Observer(Protocol):
     """Follows each sequence. Calls come from any thread, one at a time, and must be quick."""
 
@@ -51,7 +69,7 @@ class _Caller:
     """The generations of one HTTP request or one `generate` call, and what awaits its reader."""
 
     def __init__(
-        self, generations: Sequence[Generation], loop: asyncio.AbstractEventLoop | None = None
+        self, generations: Sequence[Tracked], loop: asyncio.AbstractEventLoop | None = None
     ) -> None:
         self.generations = generations
         self.backlog: dict[int, list[Update]] = {}  # not yet applied, by index of generation
@@ -82,7 +100,7 @@ class RequestTracker:
         self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "lockstep-outputs")
 
     def run(
-        self, generations: Sequence[Generation], progress: Callable[[int, int], None]
+        self, generations: Sequence[Tracked], progress: Callable[[int, int], None]
     ) -> list[RequestOutput]:
         """Poll the engine in this thread until they have all finished.
 
@@ -100,7 +118,7 @@ class RequestTracker:
         return [caller.unread[index] for index in range(len(generations))]
 
     async def stream(
-        self, generations: Sequence[Generation]
+        self, generations: Sequence[Tracked]
     ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Yield a generation's index and its output whenever one is due. Closing aborts them.
 

@@ -15,10 +15,14 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 CONTROLS = "flush_cache release_memory_occupation resume_memory_occupation"
 CONTROLS += " update_weights_from_disk update_weights_from_tensor"
 SHARED = f"chat close generate get_default_sampling_params {CONTROLS}"
+POOLED = "request_id outputs prompt_token_ids num_cached_tokens finished"
 # A program written against any of these must keep working: names may be added, never removed.
 PUBLIC = {
-    "LLM": SHARED,
+    "LLM": f"{SHARED} embed score",
     "AsyncLLM": f"{SHARED} abort continue_generation pause_generation",
+    "EmbeddingRequestOutput": POOLED,
+    "ScoringRequestOutput": POOLED,
+    "PoolingParams": "dimensions use_activation truncate_prompt_tokens prompt_name",
     "EngineError": "",
     "LoRARequest": "lora_name lora_int_id lora_path",
     "Logprob": "logprob rank decoded_token",

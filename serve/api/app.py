@@ -19,6 +19,7 @@ from serve.api.metrics import HttpCounts, Metrics
 from serve.api.middleware import LimitBody, LimitOpenRequests, RequestLog, RequireKey
 from serve.api.openai.routes import openai_routes
 from serve.api.operator_routes import operator_routes
+from serve.api.pooling.routes import pooling_routes
 from serve.api.probes import PROBE_PATHS, Lifecycle, probe_routes
 from serve.api.responses.routes import responses_routes
 from serve.api.trainers.adapters import adapter_routes
@@ -74,6 +75,7 @@ class App:
             openai_routes(model, tracker),
             responses_routes(model, tracker, options.api_keys, options.response_store_bytes),
             anthropic_routes(model, tracker),
+            pooling_routes(model, tracker),
             generate_routes(model, service),
         ]
         others = [probe_routes(self.lifecycle), operator_routes(metrics)]

@@ -37,19 +37,23 @@ _STREAM_HEADERS = (
 _builders = ThreadPoolExecutor(4, "lockstep-replies")
 
 
-class Reply(Protocol):
+class WholeReply(Protocol):
     """Writes the outputs of one request in its API's shapes. Calls come one at a time."""
-
-    streams: bool
-    # An entry is a logprob, or a token of the prompt that is sent back.
-    entries_per_prompt_token: int  # over all of its samples
-    entries_per_token: int  # of one sample
 
     def cost(self, index: int, output: RequestOutput) -> int:
         """About how many tokens and entries it takes to write this output next."""
 
     def body(self, outputs: Sequence[RequestOutput]) -> Pieces:
         """From the final output of each prompt."""
+
+
+class Reply(WholeReply, Protocol):
+    """The reply to a request that generates, which may be streamed."""
+
+    streams: bool
+    # An entry is a logprob, or a token of the prompt that is sent back.
+    entries_per_prompt_token: int  # over all of its samples
+    entries_per_token: int  # of one sample
 
     def events(self, index: int, output: RequestOutput) -> Pieces:
         """From an output that has only what is new."""
@@ -58,10 +62,10 @@ class Reply(Protocol):
         """What ends the stream."""
 
 
-class Delivery(Response):
-    """The response to a request that generates. A failure in it ends that request alone."""
+class WholeDelivery(Response):
+    """The response to a request for the engine. A failure in it ends that request alone."""
 
-    def __init__(self, reply: Reply, outputs: Outputs) -> None:
+    def __init__(self, reply: WholeReply, outputs: Outputs) -> None:
         super().__init__()
         self._reply, self._outputs = reply, outputs
 
@@ -74,11 +78,11 @@ class Delivery(Response):
         # Closing the outputs is what aborts the request and frees its blocks.
         async with aclosing(self._outputs), anyio.create_task_group() as tasks:
             tasks.start_soon(watch_for_hang_up)
-            if self._reply.streams:
-                await self._stream(send)
-            else:
-                await (await self._whole(scope["path"]))(scope, receive, send)
+            await self._send(scope, receive, send)
             tasks.cancel_scope.cancel()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self._whole(scope["path"]))(scope, receive, send)
 
     async def _whole(self, path: str) -> Response:
         try:
@@ -86,6 +90,15 @@ class Delivery(Response):
         except Exception as error:
             _log_if_unexpected(error)
             return error_response(error, path)
+
+
+class Delivery(WholeDelivery):
+    """One that is streamed if its request asks for that."""
+
+    _reply: Reply
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._stream(send) if self._reply.streams else super()._send(scope, receive, send))
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
@@ -108,7 +121,7 @@ class Delivery(Response):
         await send({"type": "http.response.body", "body": b"".join(last)})
 
 
-async def whole_body(reply: Reply, outputs: Outputs, finish: Callable[[Pieces], T]) -> T:
+async def whole_body(reply: WholeReply, outputs: Outputs, finish: Callable[[Pieces], T]) -> T:
     """Wait for every output, and return what `finish` makes of the body."""
     final, cost = {}, 0
     async for index, output in outputs:

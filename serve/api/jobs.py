@@ -99,6 +99,7 @@ class ServedModel:
 
     async def prepare(self, request: JobRequest) -> tuple[list[Generation], Reply]:
         """Everything that can be refused is refused here."""
+        self.frontend.check_generates()
         adapter = self.check_name(request.model)
         name = request.model if adapter and request.model else self.names[0]
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed

@@ -29,10 +29,15 @@ _DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "*.jinja",
     "chat_template.json",
     "*.index.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "*Pooling/config.json",
 )
 
 

@@ -130,12 +130,12 @@ def run(arguments: argparse.Namespace) -> None:
             elif not keys and not ipaddress.ip_address(host).is_loopback:
                 logger.warning("There is no --api-key: anyone who can reach this port is served.")
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            frontend = service.frontend
+            cache = f"KV cache: {frontend.capacity.tokens:,} tokens, " * frontend.keeps_kv
             server.serve_model(
                 service,
                 f"Serving {options.model_names[0]} at http://{address}/v1 "
-                f"(context: {service.frontend.max_length:,} tokens, "
-                f"KV cache: {service.frontend.capacity.tokens:,} tokens, "
-                f"connections: {connections:,})",
+                f"(context: {frontend.max_length:,} tokens, {cache}connections: {connections:,})",
             )
 
 

@@ -146,6 +146,8 @@ class EngineCore:
         """With one block, and one page if any layer is recurrent."""
         config, spec, tokens = self._config, self._state.model.spec, self._tokens
         usual = tokens.pipelined if config.pipeline_parallel_size > 1 else tokens.most
+        if spec.encoder:  # its texts cannot be cut, and so leave part of each step unused
+            usual += self._state.model.max_length
         most = config.max_num_batched_tokens or usual
         return Capacity(
             num_blocks=1,

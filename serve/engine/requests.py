@@ -33,7 +33,7 @@ class TokenRules:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence to generate, already checked. A prompt with n samples is n of these."""
+    """One sequence to generate or pool, already checked. A prompt with n samples is n of these."""
 
     id: int
     prompt: list[int]
@@ -51,6 +51,8 @@ class Request:
     token_rules: TokenRules | None = None
     return_routed_experts: bool = False
     adapter: Adapter | None = None  # its digest must be part of `cache_salt`
+    indivisible: bool = False  # whether all of its prompt must be computed, and in one step
+    second_text: int | None = None  # where a pair's starts, for a model with types of token
 
     @property
     def constrained(self) -> bool:
@@ -89,6 +91,7 @@ class Update(NamedTuple):
     error: str = ""  # why, if the finish reason is "error"
     # If wanted, for the positions that came before these tokens and are new; see `StepResult`.
     routed_experts: list[bytes] | None = None
+    pooled: bytes | None = None  # from a model that pools: a vector of float32
 
 
 @dataclass(frozen=True, slots=True)

@@ -187,7 +187,8 @@ class Scheduler:
                 self._promote()
             sequence = self.waiting.first()
             may_go = self._has_slots_for(sequence) and (not only or only(sequence))
-            if not may_go or not self.kv.admit(sequence):
+            fits = not sequence.request.indivisible or len(sequence.tokens) <= plan.budget
+            if not (may_go and fits and self.kv.admit(sequence)):
                 return
             self._overtakes += self.waiting.has_less_urgent
             self.waiting.take(sequence)
@@ -243,7 +244,7 @@ class Scheduler:
     def _append(self, sequence: Sequence, result: StepResult, rows: range) -> Update:
         request, tokens = sequence.request, []
         reason: FinishReason | None = None
-        for row in rows:
+        for row in () if result.pooled else rows:
             if (token := result.token_ids[row]) == NO_TOKEN or not request.max_tokens:
                 reason = "error" if token == NO_TOKEN else "length"  # or only the prompt was wanted
                 break
@@ -270,6 +271,7 @@ class Scheduler:
             self.weight_version,
             _NO_TOKEN_ERROR if reason == "error" else "",
             sequence.take_routed() if request.return_routed_experts else None,
+            result.pooled[rows.start] if result.pooled else None,
         )
 
     def _stop(self, sequence: Sequence) -> None:

@@ -57,6 +57,8 @@ class Sequence:
     @property
     def reusable_tokens(self) -> int:
         """How many leading tokens may come from the cache, since only their KV is needed."""
+        if self.request.indivisible:
+            return 0
         most = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
         if self.request.return_routed_experts:
             return min(most, self.num_routed + len(self.routed_experts))

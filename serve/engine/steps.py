@@ -66,6 +66,8 @@ class StepResult:
     expert_tokens: list[list[int]] = field(default_factory=list)  # now and then: to add to `Stats`
     # For each of `Step.routed`, the experts of each of its tokens: [layers, top_k] of int32.
     routed_experts: list[list[bytes]] = field(default_factory=list)
+    # From a model that pools, in place of tokens: a float32 vector for each of `Step.sampled`.
+    pooled: list[bytes] = field(default_factory=list)
 
 
 class Executor(Protocol):

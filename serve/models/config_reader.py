@@ -22,6 +22,7 @@ SYNONYMS = {"kimi_k2": "deepseek_v3"}  # model types that transformers knows by 
 _ACTIVATIONS = {
     "silu": SWIGLU,
     "swish": SWIGLU,
+    "gelu": Activation("gelu"),
     "gelu_pytorch_tanh": Activation("gelu_tanh"),
     "gelu_new": Activation("gelu_tanh"),
     "relu2": Activation("relu2"),

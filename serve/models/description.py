@@ -23,6 +23,12 @@ from serve.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
+_NOT_FOR_POOLING = ("speculative_config", "enable_lora")
+_NOT_FOR_ENCODERS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
+    *("attention_window", "kv_cache_dir", "kv_offloading_size"),
+)
+
 
 @dataclass(frozen=True, slots=True)
 class ModelDescription:
@@ -52,6 +58,11 @@ def describe_model(config: Config) -> ModelDescription:
         logger.info("%s is an adapter of %s.", config.model, base)
         config = replace(config, model=base, revision=revision)
         model = _describe(config, find_gguf(config))
+    if model.spec.pooling:
+        raise StartupError(
+            "An adapter cannot be used with a model that embeds or scores. Merge it into the "
+            "weights."
+        )
     return replace(
         model,
         max_adapters=model.max_adapters or 1,
@@ -63,8 +74,12 @@ def describe_model(config: Config) -> ModelDescription:
 
 def _describe(config: Config, gguf: GgufModel | None) -> ModelDescription:
     place, spec = _read(config, gguf)
-    _check_layout(spec, config)
-    max_length = config.max_model_len or spec.context.length
+    trained = spec.pooling.max_length if spec.pooling else None
+    max_length = config.max_model_len or trained or spec.context.length
+    if spec.pooling:
+        _check_pooling(spec, config, max_length)
+    if not spec.encoder:
+        _check_layout(spec, config)
     if max_length > spec.context.length:
         raise StartupError(
             f"max_model_len is {max_length:,}, but the model's context holds "
@@ -118,7 +133,7 @@ def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:
 
 
 def _read_folder(config: Config, folder: Path) -> ModelSpec:
-    spec = read_spec(folder)
+    spec = read_spec(folder, config.runner)
     check_quantization(config.quantization, spec.quantization.method if spec.quantization else None)
     return spec
 
@@ -126,6 +141,8 @@ def _read_folder(config: Config, folder: Path) -> ModelSpec:
 def _read_gguf(config: Config, header: Header) -> ModelSpec:
     """Refuses all that the header shows to be wrong, since a download may come next."""
     check_quantization(config.quantization, "gguf")
+    if config.runner == "pooling":
+        raise StartupError("A GGUF file can only generate. For runner pooling, give a folder.")
     fields = Fields(header)
     stated = read_config(fields)
     find_views(fields)
@@ -141,6 +158,20 @@ def _read_gguf(config: Config, header: Header) -> ModelSpec:
         nearest = Variant("integers", 4 if bits < 6.5 else 8, columns=32)
         return replace(spec, quantization=Scheme("gguf", (nearest,)))
     return spec
+
+
+def _check_pooling(spec: ModelSpec, config: Config, max_length: int) -> None:
+    defaults = Config(config.model)
+    for option in (*_NOT_FOR_POOLING, *(_NOT_FOR_ENCODERS if spec.encoder else ())):
+        if getattr(config, option) != getattr(defaults, option):
+            kind = "an encoder, which keeps no KV and runs on one device for each replica"
+            kind = "a model that embeds or scores" if option in _NOT_FOR_POOLING else kind
+            raise StartupError(f"{option} cannot be used with {kind}. Leave it out.")
+    if spec.encoder and (most := config.max_num_batched_tokens or max_length) < max_length:
+        raise StartupError(
+            f"max_num_batched_tokens is {most:,}, but an encoder reads a whole text in one step, "
+            f"of up to {max_length:,} tokens. Raise it, or lower max_model_len."
+        )
 
 
 def _check_layout(spec: ModelSpec, config: Config) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self
 
 from serve.checkpoints.schemes import Scheme
 from serve.kernels.activation import Activation
@@ -131,8 +131,39 @@ class Multipliers:
 
 
 @dataclass(frozen=True, slots=True)
+class EncoderSpec:
+    """Layers of BERT's kind, in which a token sees its whole text. They keep no KV."""
+
+    layers: int
+    heads: int
+    inner_size: int
+    activation: Activation
+    positions: int  # rows of the table of positions
+    token_types: int  # rows of the table that tells a pair's texts apart
+    padding_id: int | None = None  # RoBERTa counts positions from after it, and skips that token
+
+    def num_weights(self, hidden_size: int) -> int:
+        each = 4 * hidden_size + 2 * self.inner_size
+        return (self.layers * each + self.positions + self.token_types) * hidden_size
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingSpec:
+    """How a model that does not generate makes one vector of a text, or one score of a pair."""
+
+    mode: Literal["cls", "mean", "lasttoken"]
+    normalize: bool = False
+    classifier: bool = False  # whether the vector goes on to a head that gives a score
+    sigmoid: bool = False  # of that score
+    max_length: int | None = None  # of the texts that it was trained on, if they were shorter
+    lower_case: bool = False
+    prompts: tuple[tuple[str, str], ...] = ()  # by name: what may be put before a text
+    default_prompt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class ModelSpec:
-    """A whole model: an embedding, its layers, and a head."""
+    """A whole model: an embedding, its layers, and a head or else a way of pooling."""
 
     family: str  # a key of FAMILIES
     vocab_size: int
@@ -147,6 +178,8 @@ class ModelSpec:
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
     prediction_layers: int = 0  # which the checkpoint has after `layers`, and are not used
     quantization: Scheme | None = None  # of a safetensors checkpoint
+    encoder: EncoderSpec | None = None  # in place of `layers`, with the final norm's epsilon
+    pooling: PoolingSpec | None = None
 
     @property
     def num_weights(self) -> int:
@@ -156,6 +189,8 @@ class ModelSpec:
         in_layers = sum(part.num_weights(self.hidden_size) for part in parts)
         if each := self.per_layer_embedding:
             in_layers += len(self.layers) * each.size * (each.vocab_size + 3 * self.hidden_size)
+        if self.encoder:
+            in_layers += self.encoder.num_weights(self.hidden_size)
         return tables * self.vocab_size * self.hidden_size + in_layers
 
     def cache_needs(self, rank: int = 0, ranks: int = 1) -> list[CacheNeed | StateNeed]:

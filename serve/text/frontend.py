@@ -6,10 +6,7 @@ import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
-from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass
-from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -19,20 +16,18 @@ from serve.config import Config
 from serve.engine.requests import Capacity, Request, ThinkingBudget, TokenRules
 from serve.errors import ContextLengthError, RequestError
 from serve.models.description import ModelDescription
-from serve.sampling_params import SamplingParams, number, token_ids
+from serve.sampling_params import SamplingParams, number
 from serve.text.chat_template import ChatTemplate
 from serve.text.defaults import read_eos_token_ids, read_sampling_defaults
 from serve.text.generation import Generation, OutputKind
 from serve.text.grammar_compiler import Grammar, GrammarCompiler
+from serve.text.pooling import PoolingFrontend
+from serve.text.prompts import Prompt, check_vocabulary, naming_prompt, read_prompt
 from serve.text.token_rules import token_rules
 from serve.text.tokenizer import Tokenizer
 from serve.text.turn import Turn
 
-# Text, {"prompt": text} or {"prompt_token_ids": ids}. A mapping may add a "cache_salt".
-Prompt = str | Mapping[str, Any]
-_PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "cache_salt"})
 MAX_QUEUED_GRAMMARS = 1024
-_LONGEST_SALT = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,6 +87,7 @@ class Frontend:
             tokenizer, template, config.tool_call_parser, config.reasoning_parser
         )
         self.capacity = capacity
+        self.keeps_kv = not model.spec.encoder
         self.max_length = model.max_length
         self.longest_sequence = min(model.max_length, capacity.longest_sequence)  # that can run
         self.default_params = (
@@ -109,6 +105,29 @@ class Frontend:
         self._compiler = GrammarCompiler(model, max(MAX_QUEUED_GRAMMARS, most_open))
         self._callers = itertools.count()
         self._sequence_ids = itertools.count()
+        self._pooling = None
+        if model.spec.pooling:
+            self._pooling = PoolingFrontend(
+                model.spec, tokenizer, self.longest_sequence, self._prefix_caching
+            )
+
+    @property
+    def pooling(self) -> PoolingFrontend:
+        """What admits texts to embed or to score, unless the model cannot."""
+        if not self._pooling:
+            raise RequestError(
+                "This model generates text, and cannot embed or score. Serve an embedding model "
+                "or a cross-encoder, or set runner to pooling."
+            )
+        return self._pooling
+
+    def check_generates(self) -> None:
+        """Call it before a template is rendered, which would fail less clearly."""
+        if self._pooling:
+            raise RequestError(
+                "This model embeds or scores texts, and cannot generate. Use /v1/embeddings, "
+                "/v1/rerank or /score, or in Python embed or score."
+            )
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, **options: Any) -> Generation:
         """The options, here and below, are those of `PrepareOptions`."""
@@ -144,6 +163,7 @@ class Frontend:
         params: SamplingParams | Sequence[SamplingParams | None] | None,
         call: PrepareOptions,
     ) -> Iterator[_Checked]:
+        self.check_generates()
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(
@@ -161,7 +181,7 @@ class Frontend:
             raise RequestError("This model has no experts to report.", "return_routed_experts")
         shared: dict[int, _CheckedParams] = {}  # by identity
         for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
-            with _naming_prompt(index, len(prompts)):
+            with naming_prompt(index, len(prompts)):
                 given = self.default_params if given is None else given
                 if not isinstance(given, SamplingParams):
                     raise RequestError(f"Expected SamplingParams, not {reprlib.repr(given)}.")
@@ -179,7 +199,7 @@ class Frontend:
             seed = shared.params.seed
             if seed is None and call.seed is not None:
                 seed = call.seed + index
-            with _naming_prompt(index, count):
+            with naming_prompt(index, count):
                 requests = self._requests(prompt, shared, caller, priority, seed, call)
             name = call.request_id or str(requests[0].id)
             generations.append(
@@ -235,27 +255,15 @@ class Frontend:
     def _check_prompt(
         self, prompt: Prompt, params: SamplingParams, adapter: Adapter | None, call: PrepareOptions
     ) -> _CheckedPrompt:
-        parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if not isinstance(parts, Mapping) or not parts.keys() <= _PROMPT_KEYS:
-            parts = {}
-        text, kept = parts.get("prompt"), self._tokens_kept(params)
-        if parts.get("prompt_token_ids") is not None:
-            tokens = token_ids("prompt", parts["prompt_token_ids"])
-        elif isinstance(text, str):
+        (text, tokens, salt), kept = read_prompt(prompt), self._tokens_kept(params)
+        if tokens is None:
             tokens = self._encode(text, kept, call.add_special_tokens)
-        else:
-            raise RequestError(
-                'A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}, '
-                f"not {reprlib.repr(prompt)}.",
-                "prompt",
-            )
         if not tokens:
             raise RequestError("The prompt is empty.", "prompt")
         if kept and len(tokens) > kept:
             text, tokens = None, tokens[-kept:]
         max_tokens = self._max_tokens(len(tokens), params, call)
         self.check_vocabulary("prompt", tokens)
-        salt = _short(str(parts.get("cache_salt") or ""))
         return _CheckedPrompt(text, tokens, max_tokens, salt, adapter or self.own_adapter)
 
     def _encode(self, text: str, kept: int | None, add_special_tokens: bool) -> list[int]:
@@ -372,31 +380,7 @@ class Frontend:
         return max_tokens
 
     def check_vocabulary(self, name: str, tokens: Iterable[int]) -> None:
-        size = self._spec.vocab_size
-        for token in tokens:
-            if not 0 <= token < size:
-                raise RequestError(
-                    f"{name} has the token id {token}, but ids run from 0 to {size - 1:,}.", name
-                )
-
-
-@contextmanager
-def _naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Says which of several prompts was refused."""
-    try:
-        yield
-    except RequestError as error:
-        if count == 1:
-            raise
-        named = copy(error)  # that of a grammar is shared by all who use the grammar
-        named.args = (f"Prompt {index}: {error}",)
-        raise named from None
-
-
-@lru_cache(maxsize=1)  # the prompts of a request have the same
-def _short(salt: str) -> str:
-    """Each prompt takes a copy of its salt, so a long one is replaced by its hash."""
-    return salt if len(salt) <= _LONGEST_SALT else blake2b(ascii(salt).encode()).hexdigest()
+        check_vocabulary(name, tokens, self._spec.vocab_size)
 
 
 def _sample_seed(seed: int | None, index: int) -> int:

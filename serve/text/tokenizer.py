@@ -3,18 +3,21 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from serve.errors import RequestError
 from serve.sampling_params import unicode_text
+from serve.text.frames import Frame, Place
 from serve.text.tokenizer_files import load_tokenizer
 
 Message = Mapping[str, Any]
 
 _PIECE = 16_384  # characters of a long text that are tokenized at a time, to count its tokens
+_TEXTS_AT_ONCE = 64
 _LAST_WORD_START = re.compile(r".*\S(?=[ ]\w)", re.DOTALL)
 
 
@@ -42,6 +45,29 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         unicode_text("prompt", text)
         return self._required().encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_all(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Without special tokens, and a few at a time on all cores. They must be valid Unicode."""
+        only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = list(texts[start : start + _TEXTS_AT_ONCE])
+            batch = self._required()(some, add_special_tokens=False, verbose=False, **only_ids)
+            yield from batch["input_ids"]
+
+    def frame(self, texts: int) -> Frame:
+        """What it puts around one text or two."""
+        probe = self._required()(*["a"] * texts)
+        types = probe.get("token_type_ids") or [0] * len(probe["input_ids"])
+        places = map(Place, probe.sequence_ids(), probe["input_ids"], types)
+        runs = [list(run) for _, run in groupby(places, lambda place: place.text)]
+        return Frame([place for run in runs for place in (run if run[0].text is None else run[:1])])
+
+    def head(self, text: str, count: int) -> str:
+        """The text, or if it is long, a start of it that has well over `count` tokens."""
+        end = _PIECE
+        while end < len(text) and not self.surely_exceeds(text[:end], count):
+            end *= 2
+        return text[:end]
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether a long text has over `limit` tokens, found without tokenizing many more.

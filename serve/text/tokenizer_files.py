@@ -139,6 +139,7 @@ _FORMATS: Mapping[str, Callable[[Path, Settings], "TokenizersBackend"]] = {
     "tokenizer.json": _tokenizers,
     "tokenizer.model": _sentencepiece,
     "vocab.json": _by_class,
+    "vocab.txt": _by_class,
     "tekken.json": _tekken,
     "tiktoken.model": _tiktoken,
 }

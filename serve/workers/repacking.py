@@ -126,7 +126,7 @@ class PatchReader:
 
 def patched_modules(model: ModelDescription, source: TensorSource) -> Set[str]:
     """The modules that have a tensor in the newest patch. There are none if that is not certain."""
-    if not model.weights.parent:
+    if not model.weights.parent or model.spec.pooling:  # whose tensors may go by other names
         return set()
     renames, modules = FAMILIES[model.spec.family].renames.items(), set[str]()
     for stored in tensor_names(model.weights.patches[-1]):

@@ -20,6 +20,7 @@ from serve.workers.balancer import Balancer
 from serve.workers.blocks import Blocks, move
 from serve.workers.cache_groups import assign_caches, group_layers
 from serve.workers.forward import Bucket, Forward
+from serve.workers.pooler import download_vectors, pool
 from serve.workers.ragged import Ints, spread
 from serve.workers.routing import download_routing
 from serve.workers.sampler import Sampled, Sampler
@@ -85,7 +86,7 @@ class LoadedModel:
 
 
 class Runner:
-    """Owns a KV cache, and turns each step into a forward pass and samples.
+    """Owns a KV cache, and turns each step into a forward pass, and samples or vectors.
 
     `submit` never reads from the device, so the next step can be planned while one runs.
     """
@@ -132,8 +133,11 @@ class Runner:
         runs = [range(ends[i] - counts[i], ends[i]) for i in step.routed]
         decoder, chosen = self._model.decoder, self._forward.routed_experts
         routed = download_routing(decoder, chosen, runs, self._slots.device)
-        if not decoder.head:
+        if not decoder.head or (decoder.spec.pooling and not step.sampled):
             return lambda: StepResult([], {}, [], evicted(), expert_tokens, routed())
+        if decoder.spec.pooling:
+            vectors = self._pool(hidden, ends[step.sampled])
+            return lambda: StepResult([], {}, [], evicted(), expert_tokens, routed(), vectors())
 
         self._sampler.admit(step.admissions)
         if len(step.sampled) == sum(step.counts) and not step.scored:  # each decodes one token
@@ -172,10 +176,17 @@ class Runner:
     def _warm_up(self, buckets: Sequence[Bucket], sampled: set[int]) -> None:
         for bucket in buckets:
             hidden = self._forward.warm_up(bucket)
-            if self._model.decoder.head and bucket.rows in sampled:
+            if self._model.decoder.spec.pooling:
+                self._pool(hidden, np.ones(1, int))
+            elif self._model.decoder.head and bucket.rows in sampled:
                 self._sampler.warm_up(hidden, min(bucket.rows, self._max_sampled))
         if self._model.balancer:
             self._model.balancer.discard_counts()
+
+    def _pool(self, hidden: Tensor, ends: Ints) -> Callable[[], list[bytes]]:
+        """Only a text's last token has seen all of it, and earlier steps had the others."""
+        kernels = self._model.kernels
+        return download_vectors(pool(kernels, hidden, "lasttoken", ends, np.ones_like(ends)))
 
     def _sample(
         self, step: Step, hidden: Tensor, slots: Ints, ends: Ints, lengths: Ints, draws: Ints

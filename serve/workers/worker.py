@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from serve.checkpoints.headless import Headless
 from serve.checkpoints.source import FLOAT_TYPES, TensorSource
 from serve.config import Config
 from serve.engine.requests import Capacity
@@ -16,11 +17,14 @@ from serve.kernels.protocol import Kernels
 from serve.models.adapters import AdapterBank
 from serve.models.decoder import Decoder
 from serve.models.description import ModelDescription
+from serve.models.encoder import Encoder
 from serve.models.loader import Loader, Packer
 from serve.models.mesh import Mesh
 from serve.models.sources import open_source
+from serve.models.spec import ModelSpec
 from serve.workers.balancer import Balancer
 from serve.workers.memory import Demand, Memory
+from serve.workers.pooler import EncoderRunner, LoadedEncoder
 from serve.workers.protocol import (
     AllocateCache,
     Footprint,
@@ -50,9 +54,9 @@ class Worker:
         self.depth = 2 if self.on_gpu else 1
         self._config, self._kernels, self._mesh = config, kernels, mesh
         self._memory = Memory(config, kernels.device, local_ranks)
-        self._model: LoadedModel | None = None
+        self._model: LoadedModel | LoadedEncoder | None = None
         self._packed: tuple[str, ReusingPacker] | None = None  # with the stamp of those weights
-        self._runner: Runner | None = None
+        self._runner: Runner | EncoderRunner | None = None
         self._footprint = Footprint()
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
@@ -74,9 +78,11 @@ class Worker:
     def _execute(self, command: WorkerCommand) -> Footprint:
         match command:
             case ValidateWeights(model, dtype):
-                Decoder.load(model.spec, self._dry_run(model, dtype))
+                loader = self._dry_run(model, dtype)
+                loader.source = _as_read(loader.source, model.spec)
+                _load_layers(model.spec, loader)
             case ValidateAdapter(adapter):
-                if not self._model or not self._model.adapters:
+                if not isinstance(self._model, LoadedModel) or not self._model.adapters:
                     raise StartupError("The weights' memory is released. Resume it first.")
                 self._model.adapters.check(adapter)
             case LoadWeights(model, dtype):
@@ -103,18 +109,20 @@ class Worker:
                 return Loader(model, config, self._mesh, PatchReader(modules), "auto", source)
         return Loader.dry_run(model, self._config, self._mesh, dtype)
 
-    def _load(self, model: ModelDescription, precision: str) -> LoadedModel:
+    def _load(self, model: ModelDescription, precision: str) -> LoadedModel | LoadedEncoder:
         config, kernels = self._config, self._kernels
-        source = open_source(model)
+        source = _as_read(open_source(model), model.spec)
+        if precision == "auto" and _wants_fixed_point(model.spec, source, kernels):
+            precision = "float16"
         kept = self._take_unpatched(model, source)
         self._drop(weights=True)
         plain = Loader(model, config, self._mesh, kernels, precision, source)
         dtype, cache_dtype = plain.dtype, self._cache_dtype(plain.dtype)
 
-        def load(packer: Packer) -> tuple[Decoder, Loader, ReusingPacker]:
+        def load(packer: Packer) -> tuple[Decoder | Encoder, Loader, ReusingPacker]:
             reusing = ReusingPacker(packer, kept)
             loader = Loader(model, config, self._mesh, reusing, precision, source)
-            return Decoder.load(model.spec, loader), loader, reusing
+            return _load_layers(model.spec, loader), loader, reusing
 
         cache = WeightCache.of(config, model, self._mesh, kernels)
         if not (loaded_weights := cache and cache.load(load)):
@@ -127,6 +135,10 @@ class Worker:
         kept.clear()  # what this load had no use for, such as a head that is now tied
         # Experts that move must be freed, and so cannot be kept for the next update.
         self._packed = None if config.enable_eplb else (model.weights.stamp, reusing)
+        arithmetic = f"{kernels.name}, {_weight_type(plain)} weights"
+        if isinstance(decoder, Encoder):
+            self._footprint = Footprint(0, 0, _name(dtype), arithmetic)
+            return LoadedEncoder(kernels, decoder, model.max_length)
         balancer = None
         if config.enable_eplb:
             balancer = Balancer(decoder, plain, model.weights.watch())
@@ -144,10 +156,7 @@ class Worker:
             config.logprobs_mode,
             adapters,
         )
-        weight_type = f"int{plain.bits}" if plain.bits else _name(dtype)
-        if source.bits:
-            weight_type = f"quantized ({source.bits:.1f} bits) and {weight_type}"
-        arithmetic = f"{kernels.name}, {weight_type} weights, {_name(cache_dtype)} KV"
+        arithmetic += f", {_name(cache_dtype)} KV"
         _, kv, states = loaded.new_caches(1, config.block_size, pages=0)
         self._footprint = Footprint(
             0, kv.block_bytes, _name(dtype), arithmetic, page_bytes=states.block_bytes
@@ -175,7 +184,7 @@ class Worker:
         model = self._model
         assert model
         if self.on_gpu:
-            self._runner = Runner(model, capacity, self._config.enforce_eager)
+            self._runner = self._new_runner(capacity)
             self._runner.run_worst_case()
         most_needed = capacity.max_num_seqs * capacity.blocks_for(model.max_length)
         groups = len(capacity.windows)  # tokens need a block of each
@@ -187,9 +196,14 @@ class Worker:
         )
         return replace(self._footprint, num_blocks=groups * per_group, num_pages=pages)
 
-    def _start_runner(self, capacity: Capacity) -> Runner:
+    def _new_runner(self, capacity: Capacity) -> Runner | EncoderRunner:
         assert self._model
-        runner = Runner(self._model, capacity, self._config.enforce_eager)
+        if isinstance(self._model, LoadedEncoder):
+            return EncoderRunner(self._model, capacity)
+        return Runner(self._model, capacity, self._config.enforce_eager)
+
+    def _start_runner(self, capacity: Capacity) -> Runner | EncoderRunner:
+        runner = self._new_runner(capacity)
         if self.on_gpu:  # on a CPU nothing compiles, and capturing costs only a step
             runner.warm_up()
         return runner
@@ -201,6 +215,25 @@ class Worker:
         if self.on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _as_read(source: TensorSource, spec: ModelSpec) -> TensorSource:
+    return Headless(source) if spec.pooling and not spec.encoder else source
+
+
+def _load_layers(spec: ModelSpec, loader: Loader) -> Decoder | Encoder:
+    return Encoder.load(spec, loader) if spec.encoder else Decoder.load(spec, loader)
+
+
+def _wants_fixed_point(spec: ModelSpec, source: TensorSource, kernels: Kernels) -> bool:
+    """It doubles a float32 encoder's speed and hardly moves a unit vector, unlike a raw score."""
+    unit_vectors = bool(spec.encoder and spec.pooling and spec.pooling.normalize)
+    return unit_vectors and source.dtype == torch.float32 and kernels.name.endswith("fixed-point")
+
+
+def _weight_type(loader: Loader) -> str:
+    name, stored = f"int{loader.bits}" if loader.bits else _name(loader.dtype), loader.source.bits
+    return f"quantized ({stored:.1f} bits) and {name}" if stored else name
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -73,6 +73,9 @@ class FakeExecutor:
         ]
         for slot in step.slots:
             assert self._adapters[self._adapter_slots[slot]] == self._requests[slot].adapter
+        for slot, run in runs:
+            request = self._requests[slot]
+            assert not request.indivisible or run == range(len(request.prompt))
         self._write(runs)
         for (slot, run), group in product(runs, self._groups):
             for position in self._attended(run, group):

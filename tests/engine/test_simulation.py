@@ -163,8 +163,14 @@ class Simulation:
             adapter=rng.choice([None, *self.adapters]) if capacity.max_adapters else None,
         )
         request = replace(request, params=PARAMS)
+        if self.could_run_an_encoder() and length <= self.options["budget"] and request.id % 2:
+            request = replace(request, max_tokens=0, indivisible=True)
+            self.seen["indivisible prompts"] += 1
         self.requests.append(request)
         self.dispatcher.add([request])
+
+    def could_run_an_encoder(self):
+        return [self.options[name] for name in ("stages", "windows", "pages")] == [1, (None,), 0]
 
     def disturb(self):
         rng = self.rng
@@ -313,7 +319,7 @@ def simulate(new_simulation, schedules):
 
 def test_every_request_ends_with_its_solo_output_and_every_block_and_page_comes_back():
     seen = simulate(Simulation, 250 * MORE)
-    assert len(seen) == 18
+    assert len(seen) == 19
     assert min(seen.values()) > 20, seen
 
 

@@ -12,6 +12,7 @@ from serve.models.config_reader import SYNONYMS
 from serve.models.families import FAMILIES, read_spec
 from serve.models.spec import CacheNeed, ModelSpec
 from tests.checkpoints import model_class, tiny_config
+from tests.embedders import ENCODERS
 from tests.models.cases import CASES
 
 
@@ -22,7 +23,8 @@ def config_and_spec(folder, case):
 
 
 def test_every_family_is_compared_with_transformers():
-    assert {case.family for case in CASES.values()} == set(FAMILIES) - set(SYNONYMS)
+    compared = {case.family for case in CASES.values()} | {e.replace("-", "_") for e in ENCODERS}
+    assert compared == set(FAMILIES) - set(SYNONYMS)
 
 
 @pytest.mark.parametrize("case", CASES)

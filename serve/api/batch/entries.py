@@ -14,6 +14,8 @@ from serve.api.nesting import check_nesting
 from serve.errors import RequestError, StartupError
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+EMBEDDING_URL, SCORE_URLS = "/v1/embeddings", ("/score", "/v1/score")
+_URLS = CHAT_URL, COMPLETION_URL, EMBEDDING_URL, *SCORE_URLS, "/v1/rerank", "/v2/rerank", "/rerank"
 
 _HEAD_LINES = 16  # that tell what kind of file it is
 _BARE_KEYS = ("prompt", "messages")
@@ -112,13 +114,15 @@ def _custom_id(stated: object, default: str | int) -> str | int:
 
 
 def _unwrap(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A line in OpenAI's batch format."""
+    """A line in OpenAI's batch format, or the bare body of a request to embed."""
     if not fields.keys() & {"url", "body"}:
-        raise RequestError("A line needs a prompt, or messages, or a url and a body.")
+        if "input" in fields:
+            return EMBEDDING_URL, fields
+        raise RequestError("A line needs a prompt, or messages, or an input, or a url and a body.")
     if fields.get("method") not in (None, "POST", "post"):
         raise RequestError("method must be POST.")
-    if fields.get("url") not in (CHAT_URL, COMPLETION_URL):
-        raise RequestError(f"url must be {CHAT_URL} or {COMPLETION_URL}.")
+    if fields.get("url") not in _URLS:
+        raise RequestError(f"url must be one of {', '.join(_URLS)}.")
     if not isinstance(fields.get("body"), dict):
         raise RequestError("body must be a JSON object.")
     return fields["url"], fields["body"]

@@ -4,20 +4,23 @@ import asyncio
 import json
 import logging
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 
 from pydantic import ValidationError
 
-from serve.api.batch.entries import CHAT_URL, Entry
-from serve.api.delivery import whole_body
+from serve.api.batch.entries import CHAT_URL, COMPLETION_URL, EMBEDDING_URL, SCORE_URLS, Entry
+from serve.api.delivery import WholeReply, whole_body
 from serve.api.encoding import Json
 from serve.api.errors import describe
-from serve.api.jobs import JobRequest, ServedModel
+from serve.api.jobs import ServedModel
 from serve.api.openai.chat import ChatRequest
 from serve.api.openai.completions import CompletionRequest
+from serve.api.pooling.requests import EmbeddingRequest, RerankRequest, ScoreRequest
+from serve.api.pooling.routes import prepare
 from serve.errors import EngineError, RequestError
 from serve.service import Service
+from serve.tracker import Tracked
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +62,8 @@ def _tick(loop: asyncio.AbstractEventLoop) -> None:
 
 async def _answer(service: Service, model: ServedModel, entry: Entry) -> tuple[int, Json]:
     try:
-        generations, reply = await model.prepare(_request(entry))
-        async with aclosing(service.tracker.stream(generations)) as outputs:
+        prompts, reply = await _prepare(model, entry)
+        async with aclosing(service.tracker.stream(prompts)) as outputs:
             return 200, await whole_body(reply, outputs, lambda body: json.loads(b"".join(body)))
     except Exception as error:
         if service.failure:  # not this line's fault, so it gets no row
@@ -70,9 +73,14 @@ async def _answer(service: Service, model: ServedModel, entry: Entry) -> tuple[i
         return describe(error)
 
 
-def _request(entry: Entry) -> JobRequest:
+async def _prepare(model: ServedModel, entry: Entry) -> tuple[Sequence[Tracked], WholeReply]:
     if entry.problem:
         raise RequestError(entry.problem)
     if entry.url == CHAT_URL:
-        return ChatRequest.model_validate(entry.body)
-    return CompletionRequest.model_validate(entry.body)
+        return await model.prepare(ChatRequest.model_validate(entry.body))
+    if entry.url == COMPLETION_URL:
+        return await model.prepare(CompletionRequest.model_validate(entry.body))
+    if entry.url == EMBEDDING_URL:
+        return await prepare(model, EmbeddingRequest.model_validate(entry.body))
+    schema = ScoreRequest if entry.url in SCORE_URLS else RerankRequest
+    return await prepare(model, schema.model_validate(entry.body))

@@ -9,8 +9,10 @@ from typing import Any
 
 from serve.checkpoints.hub import read_json
 from serve.checkpoints.schemes import read_scheme
+from serve.config import RunnerKind
 from serve.errors import StartupError
 from serve.models.config_reader import Family, transformers_config
+from serve.models.pooling_files import lists_pooling, with_pooling
 from serve.models.spec import ModelSpec
 
 FAMILIES: Mapping[str, Family] = {
@@ -18,11 +20,19 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, runner: RunnerKind = "auto") -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
     scheme = read_scheme(folder, stated)  # first, since it refuses without importing transformers
-    return replace(spec_of(stated, str(path)), quantization=scheme)
+    spec = replace(spec_of(stated, str(path)), quantization=scheme)
+    headless = spec.encoder or _is_headless(FAMILIES[spec.family], stated)
+    if headless and runner == "generate":
+        raise StartupError(
+            f"runner is generate, but {_architecture(stated) or spec.family} has no head to "
+            "generate with. Set runner to auto."
+        )
+    pools = headless or runner == "pooling" or (runner == "auto" and lists_pooling(folder))
+    return with_pooling(spec, folder, stated) if pools else spec
 
 
 def spec_of(stated: dict[str, Any], origin: str) -> ModelSpec:
@@ -37,14 +47,24 @@ def spec_of(stated: dict[str, Any], origin: str) -> ModelSpec:
 
 
 def _find_family(stated: Mapping[str, Any]) -> Family:
-    """By `model_type`. Trainers rename the architecture, which need only say that it generates."""
-    family = FAMILIES.get(str(stated.get("model_type")))
-    named = (stated.get("architectures") or [None])[0]
+    """By `model_type`. Trainers rename the architecture, which need only say what it is for."""
+    family = FAMILIES.get(str(stated.get("model_type")).replace("-", "_"))
+    named = _architecture(stated)
     plain = str(named).replace("_", "")  # transformers and Moonshot spell Kimi K2.5 differently
     known = family and family.architecture.replace("_", "") in plain
-    if family and (known or not named or "ForCausalLM" in plain):
+    if family and (known or not named or "ForCausalLM" in plain or _is_headless(family, stated)):
         return family
     raise StartupError(
         f"The architecture {named or 'of this model'} (model_type {stated.get('model_type')!r}) "
         f"is not supported. docs/models.md lists the types that are: {', '.join(FAMILIES)}."
     )
+
+
+def _architecture(stated: Mapping[str, Any]) -> object:
+    return (stated.get("architectures") or [None])[0]
+
+
+def _is_headless(family: Family, stated: Mapping[str, Any]) -> bool:
+    """Whether it is the family's bare model, as Qwen3Model is of Qwen3ForCausalLM."""
+    stem = family.architecture.partition("For")[0]
+    return _architecture(stated) in (f"{stem}Model", f"{stem}TextModel")

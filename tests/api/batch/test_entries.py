@@ -81,7 +81,7 @@ def test_any_file_is_read_or_refused_in_words(read, mark, data):
         (b'{"text": "a"}', "needs a prompt"),
         (b'{"prompt": "a", "messages": []}', "either"),
         (b'{"prompt": "a", "stream": true}', "stream"),
-        (b'{"url": "/v1/embeddings", "body": {}}', "url must be"),
+        (b'{"url": "/v1/images", "body": {}}', "url must be"),
         (b'{"prompt": ' + b"[" * 5000, "levels deep"),
         (b'{"seed": ' + b"1" * 5000 + b"}", "digits"),
     ],

@@ -1,0 +1,1 @@
+"""Embeddings in OpenAI's shapes, and scores and reranking in vLLM's."""
