@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.adapters import AdapterTable, TableShape
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.stored import Weight as Weight
 
@@ -262,6 +263,9 @@ class ProductKernels(Protocol[LinearT]):
 
     def logits(self, hidden: Tensor, head: LinearT) -> Tensor:
         """`linear` with a float32 result."""
+
+    def adapt(self, weight: LinearT, shape: TableShape) -> AdapterTable:
+        """A table of adapters for a packed weight, with every slot empty."""
 
     def pack_heads(self, weights: Sequence[Weight]) -> Sequence[LinearT]:
         """Take a host weight for each head, and pack them in any number of pieces."""

@@ -23,6 +23,7 @@ from triton.compiler import ASTSource, make_backend
 
 from serve.kernels import stored
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.adapters import TableShape
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
     Batch,
@@ -156,6 +157,13 @@ class Model:
         self.experts = kernels.pack_experts(*experts)
         self.biased_experts = kernels.pack_experts(*experts, clamped, biases)
         self.absorb = kernels.pack_heads([self.weight(512, 128)] * 128)
+        self.tables = [
+            kernels.adapt(weight, TableShape(8, 32, inputs, outputs, setup.dtype))
+            for weight, inputs, outputs in [
+                (self.gate_up, HIDDEN, (INNER, INNER)),
+                (self.head, VOCABULARY, (HIDDEN,)),
+            ]
+        ]
         cache_dtype = setup.cache or kernels.cache_dtypes(setup.dtype)[0]
         self.cache = kernels.new_cache(CacheShape(2**18, 16, kv_heads, size, cache_dtype))
 
@@ -179,6 +187,8 @@ class Model:
             self.other_feed_forwards(x)
             self.other_attentions(x, batch, window, pinned)
             self.recurrent_layers(x, batch)
+            self.tables[0].linear(x, ids)
+            self.tables[1].embed(ids, 0, 1.0, ids)
             self.encoder(x, batch)
         logits, floats = kernels.logits(x, self.head), empty(tokens, dtype=torch.float32)
         table, history = empty(257, VOCABULARY), empty(257, CONTEXT + 1)

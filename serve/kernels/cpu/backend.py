@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
+from serve.kernels.adapters import TableShape
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
+from serve.kernels.cpu.adapters import CpuTable
 from serve.kernels.cpu.buffers import BufferPool
 from serve.kernels.cpu.extension import load_extension
 from serve.kernels.cpu.formats import dtype_name
@@ -94,6 +96,9 @@ class CpuKernels(CpuPacker):
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)
+
+    def adapt(self, weight: Linear, shape: TableShape) -> CpuTable:
+        return CpuTable(self._extension, self._runtime, self._empty, weight, shape)
 
     def linear_heads(self, x: Tensor, weights: Sequence[Linear], kept: int) -> Tensor:
         out = self._empty(x.shape[0], len(weights) * (kept + weights[0].outputs))

@@ -37,6 +37,10 @@ class Linear:
 class ExpertMatrices:
     def __init__(self, gate_ups: Sequence[Linear], downs: Sequence[Linear]) -> None: ...
 
+class AdapterMatrices:
+    def __init__(self, format: Enum, slots: int, inputs: int, outputs: list[int]) -> None: ...
+    def store(self, slot: int, changes: Sequence[tuple[_Bytes, _Bytes] | None]) -> None: ...
+
 class KVCache:
     heads: int
     head_size: int
@@ -61,6 +65,10 @@ class Runtime:
     def allocate(self, bytes: int) -> _Bytes: ...
     def embed(self, ids: _Ints, table: Linear, first: int, scale: float, out: _Floats) -> None: ...
     def linear(self, x: _Floats, weight: Linear, out: _Floats) -> None: ...
+    def adapted_linear(self, x: _Floats, weight: Linear, table: AdapterMatrices, slots: _Ints,
+                       out: _Floats) -> None: ...
+    def adapt_embeddings(self, ids: _Ints, table: AdapterMatrices, first: int, scale: float,
+                         slots: _Ints, embedded: _Floats) -> None: ...
     def add_rms_norm(self, residual: _Floats, update: _Floats | None, scale: float,
                      weight: _Floats, epsilon: float, out: _Floats) -> None: ...
     def add(self, total: _Floats, x: _Floats, scale: float, gain: float) -> None: ...
@@ -115,11 +123,13 @@ class Extension:
 
     __name__: str
     CacheFormat: type[Enum]
+    AdapterFormat: type[Enum]
     Function: type[Enum]
     Activation: type[FusedActivation]
     Matrix: type[Matrix]
     Linear: type[Linear]
     Experts: type[ExpertMatrices]
+    AdapterTable: type[AdapterMatrices]
     KVCache: type[KVCache]
     Exchange: type[RankExchange]
     Runtime: type[Runtime]

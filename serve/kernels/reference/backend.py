@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.adapters import TableShape
 from serve.kernels.protocol import ExpertBiases, Norm, Router, Routing, Weight
 from serve.kernels.reference import attention, encoder, recurrence, sampling
+from serve.kernels.reference.adapters import ReferenceTable
 from serve.kernels.stored import parts_of
 
 
@@ -80,15 +82,24 @@ class ReferenceKernels:
         here = rows + first_id == token_ids
         return torch.where(here[:, None], table.weight[rows].float() * scale, 0)
 
-    def linear(self, x: Tensor, weight: _Linear) -> Tensor:
+    def linear(self, x: Tensor, weight: _Linear, deltas: Tensor | None = None) -> Tensor:
         x = x.double()
         y = torch.cat([x @ rows.double().T for rows in weight.weight.split(512)], dim=1)
         if weight.bias is not None:
             y += weight.bias
+        if deltas is not None:
+            y += deltas
         return (_activate(y, weight.activation) if weight.activation else y).float()
 
     def logits(self, hidden: Tensor, head: _Linear) -> Tensor:
         return self.linear(hidden, head)
+
+    def adapt(self, weight: _Linear, shape: TableShape) -> ReferenceTable:
+        return ReferenceTable(
+            lambda x, deltas: self.linear(x, weight, deltas),
+            lambda token_ids, first_id, scale: self.embed(token_ids, weight, first_id, scale),
+            shape,
+        )
 
     def pack_heads(self, weights: Sequence[Weight]) -> Sequence[_Linear]:
         return [self.pack_linear(weight, None) for weight in weights]

@@ -4,7 +4,7 @@ Rows are not sorted. A tile of them visits each slot that it has with the others
 costs little since a sequence's tokens lie together. Tiles are fixed, so a sum has one order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Protocol
 
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from serve.kernels.adapters import LowRank, TableShape
-from serve.kernels.triton.products import dot
+from serve.kernels.triton.products import Adjust, dot
 from serve.kernels.triton.tiles import LEAST_DOT, cdiv
 from serve.kernels.triton.weights import Stack
 
@@ -28,7 +28,7 @@ class _Backend(Protocol):
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype: ...
 
-    def linear(self, x: Tensor, weight: Stack, adjust: Callable[[Tensor], None]) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Stack, adjust: Adjust) -> Tensor: ...
 
     def logits(self, hidden: Tensor, head: Stack) -> Tensor: ...
 

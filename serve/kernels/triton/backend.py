@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve.kernels.activation import SWIGLU, Activation
+from serve.kernels.adapters import TableShape
 from serve.kernels.attention_options import AttentionOptions, QKVOptions
 from serve.kernels.protocol import (
     Batch,
@@ -29,11 +30,12 @@ from serve.kernels.protocol import (
 )
 from serve.kernels.stored import parts_of
 from serve.kernels.triton import adjustments, encoder, recurrence, rows, sampling
+from serve.kernels.triton.adapters import TritonTable
 from serve.kernels.triton.attention import attend
 from serve.kernels.triton.cache import Cache, new_cache, rope_and_store
 from serve.kernels.triton.experts import ExpertWeights, mix, route, tally
 from serve.kernels.triton.graphs import Graphs
-from serve.kernels.triton.products import MAX_SPLIT_TILES, multiply, multiply_heads
+from serve.kernels.triton.products import MAX_SPLIT_TILES, Adjust, multiply, multiply_heads
 from serve.kernels.triton.tiles import Tiling, next_power_of_2
 from serve.kernels.triton.weights import Stack, pack
 
@@ -90,16 +92,21 @@ class TritonKernels:
         dtype = self.activation_dtype(table.dtype)
         return rows.embed(token_ids, table, first_id, scale, dtype, self._tiling)
 
-    def linear(self, x: Tensor, weight: Stack) -> Tensor:
+    def linear(self, x: Tensor, weight: Stack, adjust: Adjust | None = None) -> Tensor:
         part, *others = weight.parts
         if others or part.elements.dtype != x.dtype or self._tiling.batch_invariant:
-            return multiply(x, weight, x.dtype, self._arrivals, self._tiling)
+            return multiply(x, weight, x.dtype, self._arrivals, self._tiling, adjust)
         y = functional.linear(x, part.elements, part.bias)
+        if adjust:
+            adjust(y)
         activation = weight.activation
         return rows.activate(y, activation, y.dtype, self._tiling) if activation else y
 
     def logits(self, hidden: Tensor, head: Stack) -> Tensor:
         return multiply(hidden, head, torch.float32, self._arrivals, self._tiling)
+
+    def adapt(self, weight: Stack, shape: TableShape) -> TritonTable:
+        return TritonTable(self, weight, shape)
 
     def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Stack]:
         return [pack(weights, None, None, self.device)]

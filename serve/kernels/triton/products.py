@@ -6,6 +6,7 @@ for few rows, by the last of the programs that took one each. So the tile decide
 reduction, and the number of rows does not.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ MAX_SPLIT_TILES = 1024
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so find a weight in the L2 cache
 _LEAST_FITTED = 128  # no side of a GPU's tile is longer, so only the interpreter's are cut
 
+Adjust = Callable[[Tensor], None]  # adds to products in place, before their activation
+
 
 class Queues(NamedTuple):
     """The pairs (token * top_k + rank) that wait for each expert."""
@@ -41,10 +44,18 @@ class Queues(NamedTuple):
 
 
 def multiply(
-    x: Tensor, stack: Stack, dtype: torch.dtype, arrivals: Tensor, tiling: Tiling
+    x: Tensor,
+    stack: Stack,
+    dtype: torch.dtype,
+    arrivals: Tensor,
+    tiling: Tiling,
+    adjust: Adjust | None = None,
 ) -> Tensor:
     """`arrivals` is [MAX_SPLIT_TILES] of int32, all 0 before and after."""
     count, out = x.shape[0], _new_products(x, stack, x.shape[0], dtype)
+    deltas = None
+    if adjust and stack.activation and len(stack.parts) == 1:  # the products are never stored
+        adjust(deltas := x.new_zeros(count, (1 + stack.activation.gated) * out.shape[1]))
     for weight in stack.parts:
         inputs, tile = weight.inputs.value, _choose_tile("product", weight, x, count, tiling)
         row_tiles, column_tiles = cdiv(count, tile.rows), cdiv(weight.outputs.value, tile.columns)
@@ -55,10 +66,12 @@ def multiply(
         shared = tiles * programs * (1 + weight.gated.value) * tile.rows * tile.columns
         sums = x.new_empty(shared if programs > 1 else 1, dtype=torch.float32)
         _product[column_tiles, row_tiles, programs](
-            reorder(x, weight, tiling), weight, out, sums, arrivals, count,
+            reorder(x, weight, tiling), weight, out, deltas, sums, arrivals, count,
             tile.rows, tile.columns, tile.depth, split,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+    if adjust and deltas is None:
+        adjust(out)
     return _finish(out, stack, dtype, tiling)
 
 
@@ -125,7 +138,7 @@ def _fit(tile: Tile, outputs: int, inputs: int, gated: bool, own_depth: int) -> 
 
 @triton.jit(do_not_specialize=["count"])
 def _product(
-    x, weight, out, sums, arrivals, count,
+    x, weight, out, deltas, sums, arrivals, count,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     row_tile, column_tile = _place()
@@ -146,7 +159,7 @@ def _product(
             if not _arrives_last(arrivals + tile, programs):
                 return
             total = _add_stored_sums(sums, live, weight.gated, COLUMNS, ROWS)
-    _store_product(out, rows, live, weight, 0, columns, total)
+    _store_product(out, rows, live, weight, 0, columns, total, deltas)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -319,7 +332,7 @@ def _add_stored_sums(sums, live, GATED: tl.constexpr, COLUMNS: tl.constexpr, ROW
 
 
 @triton.jit
-def _store_product(out, rows, live, weight, expert, columns, sums):
+def _store_product(out, rows, live, weight, expert, columns, sums, deltas=None):
     total, up = sums
     at, inside = _find_weights(weight, expert, columns)
     if weight.gains is not None:
@@ -330,6 +343,11 @@ def _store_product(out, rows, live, weight, expert, columns, sums):
         total += tl.load(weight.bias + at, inside, 0).to(tl.float32)
         if weight.gated:
             up += tl.load(weight.bias + at + weight.outputs, inside, 0).to(tl.float32)
+    if deltas is not None:
+        deltas += rows[None, :] * ((2 if weight.gated else 1) * weight.outputs) + columns[:, None]
+        total += tl.load(deltas, live[None, :] & inside, 0).to(tl.float32)
+        if weight.gated:
+            up += tl.load(deltas + weight.outputs, live[None, :] & inside, 0).to(tl.float32)
     if weight.function != "":
         total = activated(
             total, up if weight.gated else 1.0, weight.function, weight.alpha, weight.limit

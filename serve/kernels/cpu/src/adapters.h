@@ -103,7 +103,8 @@ class Deltas {
       pool_.run(int(shrinks_.size()), [&](int task, int) {
         const auto [index, rank] = shrinks_[task];
         const T* down = static_cast<const T*>(tiles_[index].change->down);
-        shrink_some(tiles_[index], down + size_t(rank) * padded(table.inputs), narrow(index) + rank);
+        shrink_some(tiles_[index], down + size_t(rank) * padded(table.inputs),
+                    narrow(index) + rank);
       });
       pool_.run(int(expands_.size()), [&](int task, int) {
         const auto [index, panel] = expands_[task];

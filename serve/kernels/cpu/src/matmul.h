@@ -20,6 +20,7 @@ struct Product {
   Rows<const float> x;
   const int32_t* rows;
   Rows<float> out;
+  const float* const* deltas = nullptr;  // added to rows before the activation; see `Deltas`
 };
 
 // Some rows of a product with one matrix: few enough that they stay in L2 while the weights stream
@@ -34,6 +35,9 @@ struct Band {
 
   const Matrix& matrix() const { return *part->matrix; }
   float* out(int row) const { return product->out[first_row + row] + part->first_output; }
+  int first_source_row() const {
+    return part->first_output + matrix().meets_gate * product->weight->outputs;
+  }
   int tiles() const { return ceil_div(rows, kTileRows); }
   int tile_start(int tile) const { return rows * tile / tiles(); }  // tiles of even height
 };
@@ -289,6 +293,15 @@ class Multiplier {
       unrolled<Height>([&](int r) { first[r] += load(bias), second[r] += load(bias + kLanes); });
 
     const int column = panel * matrix.panel_outputs, left = matrix.outputs - column;
+    if (const float* const* deltas = band.product->deltas) {
+      // They are in the order of the source's rows: all of a gate's, and then those that it meets.
+      const int at = band.first_source_row() + column,
+                next = matrix.gated ? matrix.outputs : kLanes;
+      unrolled<Height>([&](int r) {
+        if (const float* delta = deltas[band.first_row + row + r])
+          first[r] += load(delta + at), second[r] += load(delta + at + next);
+      });
+    }
     const Rows<float> out{band.out(row), Height, band.product->out.width};
     if (matrix.gated) {
       matrix.activation.apply(first, second);

@@ -1,11 +1,13 @@
 // The Python module: the names under which Python finds the kernels and their types.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapter_calls.h"
 #include "attention_calls.h"
 #include "encoder_calls.h"
 #include "instruction_sets.h"
@@ -69,6 +71,13 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .def_ro("inputs", &Linear::inputs)
       .def_ro("outputs", &Linear::outputs);
   nb::class_<Experts>(m, "Experts").def("__init__", make_experts);
+  nb::enum_<AdapterFormat>(m, "AdapterFormat")
+      .value("float32", AdapterFormat::kFloat32)
+      .value("bfloat16", AdapterFormat::kBFloat16)
+      .value("float16", AdapterFormat::kFloat16);
+  nb::class_<AdapterTable>(m, "AdapterTable")
+      .def("__init__", make_adapter_table)
+      .def("store", store_adapter, nb::arg(), nb::arg().noconvert());
   nb::class_<KVCache>(m, "KVCache")
       .def("__init__", make_cache)
       .def("pages", cache_pages, nb::rv_policy::reference_internal)
@@ -87,6 +96,8 @@ NB_MODULE(LOCKSTEP_MODULE, m) {
       .def("end_recording", &Runtime::end_recording);
   define(runtime, "embed", embed);
   define(runtime, "linear", linear);
+  define(runtime, "adapted_linear", adapted_linear);
+  define(runtime, "adapt_embeddings", adapt_embeddings);
   define(runtime, "add_rms_norm", add_rms_norm);
   define(runtime, "add", add_rows);
   define(runtime, "multiply", multiply_rows);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "adapters.h"
 #include "attention.h"
 #include "encoder_attention.h"
 #include "experts.h"
@@ -28,6 +29,7 @@ class Runtime {
   Arena arena;
   Multiplier multiplier{pool};
   ExpertMixer mixer{pool, multiplier};
+  Deltas deltas{pool};
   Attention attention{pool};
   EncoderAttention encoder_attention{pool};
   Workspace recurrence;
