@@ -125,6 +125,7 @@ def test_an_adapter_is_rescaled_with_the_outliers_of_its_base(tiny, tmp_path):
     check_against_peft(base, [save_adapter(base, tmp_path / "a", size=0.002)])
 
 
+@pytest.mark.large
 def test_an_adapter_for_a_multimodal_model_may_have_its_encoders_layers_too(tmp_path):
     base = CASES["gemma3"].save(tmp_path / "base")
     request = save_adapter(base, tmp_path / "a", target_modules=["q_proj"])
@@ -149,9 +150,10 @@ def test_the_same_bits_alone_and_among_others_and_the_base_keeps_its_own(tiny, a
     assert len(set(map(repr, alone.values()))) == len(alone)
 
 
+@pytest.mark.large
 def test_random_traffic_and_faults_leave_every_request_its_solo_bits(tiny, adapters):
     opened = [open_adapter(Config(str(each.lora_path))) for each in adapters]
-    seen = simulate(partial(RealSimulation, folder=tiny, adapters=opened), 6 * MORE)
+    seen = simulate(partial(RealSimulation, folder=tiny, adapters=opened), 24 * MORE)
     assert {"replaced adapters", "preemptions", "accepted drafts", "deaths"} <= set(seen), seen
 
 

@@ -83,7 +83,7 @@ class Simulation:
             "windows": windows,
             "pinned": rng.choice([0, 1, 4]),
             "pages": rng.choice([3, 4, 6, 10, 40]) if self.draw_recurrent() else 0,
-            "adapters": seed % 3 if self.adapters else 0,
+            "adapters": rng.choice([0, 0, 0, 0, 1, 2]) if self.adapters else 0,
         }
         self.tiered = rng.random() < 0.5
         self.dispatcher, self.engines, self.seen = Dispatcher(), {}, Counter()
