@@ -27,6 +27,7 @@ from tests.engine.test_simulation import MORE, RealSimulation, simulate
 from tests.kernels.devices import DEVICE, hasten_interpreter
 from tests.models.cases import CASES
 from tests.models.gguf_writer import convert, write_gguf
+from tests.models.test_gguf import quantized  # noqa: F401
 from tests.processes import workers
 from tests.streams import last
 
@@ -136,6 +137,13 @@ def test_an_adapter_for_a_multimodal_model_may_have_its_encoders_layers_too(tmp_
 def test_an_adapter_fits_a_gguf_of_its_base(tiny, adapters, tmp_path):
     write_gguf(tmp_path / "tiny.gguf", "llama", *convert(tiny))
     check_against_peft(tiny, adapters[:1], served=tmp_path / "tiny.gguf")
+
+
+@pytest.mark.large
+def test_an_adapter_over_quantized_weights_matches_peft_on_the_same_values(quantized, tmp_path):  # noqa: F811
+    file, folder = quantized
+    request = save_adapter(folder, tmp_path, **SETTINGS["every_module"])
+    check_against_peft(folder, [request], served=file, kernels="reference", dtype="float32")
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}], ids=str)
@@ -270,6 +278,21 @@ def test_adapters_match_peft_on_several_ranks(tmp_path, options):
     base = save_model(tmp_path / "base", tie_word_embeddings=True, attention_bias=True)
     requests = [save_adapter(base, tmp_path / name, **each) for name, each in SETTINGS.items()]
     check_against_peft(base, requests, max_loras=2, **options)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("phi3", "tensor_parallel_size"),
+        ("qwen3_next", "tensor_parallel_size"),
+        ("nemotron_h", "pipeline_parallel_size"),
+    ],
+)
+def test_fused_and_recurrent_layers_match_peft_on_two_ranks(tmp_path, name, option):
+    base = CASES[name].save(tmp_path / "base")
+    request = save_adapter(base, tmp_path / "a", 0, 0.05, target_modules=adaptable_modules(base))
+    check_against_peft(base, [request], **{option: 2})
 
 
 @pytest.mark.large
