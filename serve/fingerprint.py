@@ -11,9 +11,9 @@ from pathlib import Path
 
 from serve.checkpoints.gguf.header import Part, read_metadata
 from serve.config import Config
-from serve.core.code_digest import code_digest, library_versions
 from serve.engine.requests import Capacity
 from serve.models.description import ModelDescription
+from serve.workers.code_digest import code_digest, library_versions
 
 WeightVersions = Sequence[tuple[str, int]]
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from serve import LLM, EngineError, PoolingParams
+from serve import LLM, EngineError, PoolingParams, SamplingParams
 from serve.errors import ContextLengthError, RequestError, StartupError
 from tests.checkpoints import save_model, save_recurrent, save_tokenizer, shaken_copy
 from tests.embedders import (
@@ -285,3 +285,13 @@ def test_a_decoder_embeds_on_several_ranks(qwen, option):
     oracle = Oracle(qwen)
     with LLM(qwen, **{option: 2}, **EXACT) as llm:
         close(embeddings(llm, TEXTS), (oracle.embed(each, "lasttoken") for each in TEXTS))
+
+
+def test_a_whole_language_model_generates_whatever_lies_beside_it(tiny, llm, tmp_path):
+    folder, params = (
+        add_modules(shutil.copytree(tiny, tmp_path / "both"), "mean"),
+        SamplingParams(seed=1),
+    )
+    with LLM(folder) as beside:
+        ours, right = (each.generate("Hi", params, use_tqdm=False)[0] for each in (beside, llm))
+    assert ours.outputs[0].token_ids == right.outputs[0].token_ids

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from serve import LLM, SamplingParams
-from serve.core import code_digest, engine_core
+from serve.core import engine_core
 from serve.engine.cache.disk_tier import DiskTier
+from serve.workers import code_digest
 from tests.checkpoints import answer, load_oracle, random_prompt, save_model
 
 PROMPT = random_prompt(200)

@@ -23,7 +23,7 @@ from serve.kernels.stored import Rows, StoredWeight
 
 logger = logging.getLogger(__name__)
 
-_LAYER_WEIGHT = re.compile(r"model\.layers\..*\.(weight|bias)")
+_LAYER_WEIGHT = re.compile(r"(model\.)?layers\..*\.(weight|bias)")
 # Faults of the machine, and not of the file. PyTorch passes them on only as text.
 _SYSTEM_FAULTS = [os.strerror(n) for n in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)]
 _CODES = ("qweight", "packed", "blocks", "weight")  # the roles that have an entry for each weight

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from serve.config import Config
-from serve.core.code_digest import code_digest
 from serve.core.commands import (
     CheckAdapter,
     CheckUpdate,
@@ -26,6 +25,7 @@ from serve.engine.requests import Capacity
 from serve.errors import EngineError, StartupError
 from serve.models.spec import StateNeed
 from serve.workers.cache_groups import group_windows, kv_needs
+from serve.workers.code_digest import code_digest
 from serve.workers.protocol import (
     AllocateCache,
     Footprint,

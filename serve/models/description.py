@@ -1,8 +1,11 @@
 """All that is known of a model before its weights are read."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from serve.checkpoints.adapters import ADAPTER_CONFIG, Adapter, base_of, find_adapter, open_adapter
 from serve.checkpoints.gguf.architectures import read_config
@@ -12,12 +15,13 @@ from serve.checkpoints.gguf.header import Header
 from serve.checkpoints.gguf.names import find_views
 from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.gguf.widening import check_types, mean_bits
-from serve.checkpoints.hub import fetch_description, fetch_weights, has_weights
+from serve.checkpoints.hub import fetch_description, fetch_weights, has_weights, read_json
 from serve.checkpoints.schemes import Scheme, Variant, check_quantization
 from serve.checkpoints.weight_files import WeightFiles
-from serve.config import Config
+from serve.config import Config, RunnerKind
 from serve.errors import StartupError
 from serve.models.families import FAMILIES, read_spec, spec_of
+from serve.models.pooling_files import lists_pooling
 from serve.models.sharding import possible_cuts
 from serve.models.spec import ModelSpec
 
@@ -133,9 +137,24 @@ def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:
 
 
 def _read_folder(config: Config, folder: Path) -> ModelSpec:
-    spec = read_spec(folder, config.runner)
+    spec = read_spec(folder, _runner(config, folder))
     check_quantization(config.quantization, spec.quantization.method if spec.quantization else None)
     return spec
+
+
+def _runner(config: Config, folder: Path) -> RunnerKind:
+    """A whole language model generates, whatever sentence-transformers has saved beside it.
+
+    Embedders such as Qwen3's claim to be one too, and only their tensors' names show otherwise.
+    """
+    claims = "ForCausalLM" in str(read_json(folder / "config.json").get("architectures"))
+    if config.runner == config.load_format == "auto" and claims and lists_pooling(folder):
+        with suppress(SafetensorError):  # which loading will explain
+            names = safe_open(fetch_weights(config, folder)[0], "np").keys()
+            if any(name.startswith("model.") for name in names):
+                logger.info("%s generates. To embed with it, set runner to pooling.", config.model)
+                return "generate"
+    return config.runner
 
 
 def _read_gguf(config: Config, header: Header) -> ModelSpec:

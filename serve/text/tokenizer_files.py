@@ -1,6 +1,7 @@
 """Loads a tokenizer from whichever files a folder has, or from a GGUF file."""
 
 import base64
+import gc
 import json
 import logging
 from collections.abc import Callable, Mapping
@@ -26,11 +27,16 @@ _PROBE = "Hello there,  the\n42 foxes"
 
 def load_tokenizer(folder: Path) -> "TokenizersBackend | None":
     """None if the folder has no vocabulary."""
+    collecting = gc.isenabled()
+    gc.disable()  # a list for each merge sets off collections, which would take most of the time
     try:
         return _from_gguf(folder) if folder.is_file() else _from_folder(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).split())
         raise StartupError(f"The tokenizer in {folder} did not load: {reason}") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _from_gguf(file: Path) -> "TokenizersBackend | None":

@@ -145,8 +145,10 @@ class Vocabulary:
         steps = [{"type": "Prepend", "prepend": _SPACE}, spaces]
         return {"normalizer": {"type": "Sequence", "normalizers": steps}, "decoder": decoder}
 
-    def _merges(self) -> list[tuple[str, str]]:
+    def _merges(self) -> list[tuple[str, str]] | list[str]:
         merges = self._metadata.array("tokenizer.ggml.merges", str)
+        if self._model == "gpt2":  # its tokens have no spaces, so the library can split them
+            return merges
         cuts = (merge.find(" ", 1) for merge in merges)
         return [(merge[:cut], merge[cut + 1 :]) for merge, cut in zip(merges, cuts, strict=True)]
 

@@ -108,9 +108,10 @@ class Packing:
         return self._extension.Experts(gate_ups, downs)
 
     def _matrix(self, layout: Layout) -> Matrix:
-        (name, *settings), extension = layout.activation, self._extension
-        activation = extension.Activation(extension.Function[name], *settings)
-        return extension.Matrix(*layout._replace(activation=activation))  # type: ignore[arg-type]
+        *shape, _, meets_gate = layout
+        (name, gated, alpha, limit), extension = layout.activation, self._extension
+        activation = extension.Activation(extension.Function[name], gated, alpha, limit)
+        return extension.Matrix(*shape, activation, meets_gate)
 
     def _plan(self, job: Job) -> list[_Plan]:
         parts, bias, activation = parts_of(job.weight), job.bias, job.activation
