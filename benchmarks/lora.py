@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from turns import KV_BYTES, parse_arguments, random_prompt, take_turns
 
 from serve import LLM, LoRARequest, SamplingParams
-from serve.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from serve.checkpoints.adapters import ADAPTER_WEIGHTS
+from serve.checkpoints.hub import ADAPTER_CONFIG
 
 ADAPTERS, RANK, BATCH = 8, 16, 32
 LOADS = {"decoding": (8, 64), "128 tokens in and 64 out": (128, 64)}

@@ -25,6 +25,7 @@ _OPTIONS_LEFT_OUT = frozenset(
         *("kv_offloading_size", "kv_cache_dir", "max_num_seqs", "max_num_batched_tokens"),
         *("speculative_config", "enforce_eager", "data_parallel_size"),
         *("distributed_executor_backend", "worker_timeout", "step_timeout"),
+        *("weight_cache_dir", "enable_lora", "max_loras", "max_lora_rank"),
     }
 )
 _TEXT_FILES = (
@@ -49,7 +50,7 @@ class Fingerprint:
     ) -> None:
         names = sorted({option.name for option in fields(config)} - _OPTIONS_LEFT_OUT)
         options = [(name, getattr(config, name)) for name in names]
-        texts = _texts(Path(model.folder), config.chat_template)
+        texts = _texts(Path(model.folder), config.chat_template or model.chat_template)
         # A request with no limit gets LongRoPE's long factors if the cache could take it that far.
         long_rope = model.spec.context.is_long(0, min(model.max_length, capacity.longest_sequence))
         code = code_digest(), library_versions(_TEXT_LIBRARIES), sorted(set(arithmetic))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from serve.checkpoints.adapters import Adapter
 from serve.checkpoints.formats.module import FLOATS
-from serve.checkpoints.reader import _open, _renamed
+from serve.checkpoints.reader import list_tensors, renamed
 from serve.checkpoints.tensor_files import FileTensor
 from serve.errors import StartupError
 
@@ -39,12 +39,12 @@ def read_tensors(
     """`renames` and `skipped` are the model family's. Only the file's header is read."""
 
     def ours(module: str) -> str:
-        return _renamed(f"{module}.", renames).removesuffix(".")
+        return renamed(f"{module}.", renames).removesuffix(".")
 
     adapter.check_unchanged()
     pairs: defaultdict[str, dict[str, FileTensor]] = defaultdict(dict)
     copies = {}
-    for tensor in _open(adapter.file):
+    for tensor in list_tensors(adapter.file):
         name = tensor.name.removeprefix(_WRAPPER)
         if ours(name).startswith(skipped):
             continue

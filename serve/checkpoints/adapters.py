@@ -9,12 +9,11 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
-from serve.checkpoints.hub import _download, read_json
+from serve.checkpoints.hub import ADAPTER_CONFIG, download, read_json
 from serve.checkpoints.weight_files import WeightFile, memory_file
 from serve.config import Config
 from serve.errors import StartupError, explained
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 # Settings with which a layer is more than the base's plus a product of two matrices.
 _UNSUPPORTED = (
@@ -54,12 +53,11 @@ class Adapter:
             raise StartupError(f"{self.file} has changed since it was loaded.")
 
 
-def find_adapter(config: Config) -> Path | None:
+def _find_adapter(config: Config) -> Path | None:
     """The folder of `config.model`, if that has an adapter. Its weights may not be there yet."""
     folder = Path(config.model).expanduser()
     if not os.path.exists(folder):
-        small = ADAPTER_CONFIG, "config.json", "chat_template.jinja"
-        folder = _download(config, config.revision, small, quiet=True)
+        folder = download(config, config.revision, [ADAPTER_CONFIG], quiet=True)
     return folder if os.path.isfile(folder / ADAPTER_CONFIG) else None
 
 
@@ -77,7 +75,7 @@ def base_of(folder: Path) -> tuple[str, str | None]:
 
 def open_adapter(config: Config, folder: Path | None = None) -> Adapter:
     """The adapter that `config.model` names, whose `folder` may have been found already."""
-    if not (folder := folder or find_adapter(config)):
+    if not (folder := folder or _find_adapter(config)):
         raise StartupError(f"{config.model} has no {ADAPTER_CONFIG}. Give a folder saved by PEFT.")
     scaling, rank = _read_settings(folder / ADAPTER_CONFIG)
     path = _fetch_weights(config, folder)
@@ -92,7 +90,7 @@ def open_adapter(config: Config, folder: Path | None = None) -> Adapter:
 def _fetch_weights(config: Config, folder: Path) -> Path:
     for name in ADAPTER_WEIGHTS:
         if not (folder / name).is_file() and not Path(config.model).expanduser().exists():
-            _download(config, folder.name, [name])  # the folder is named for its commit
+            download(config, folder.name, [name])  # the folder is named for its commit
         if (folder / name).is_file():
             return (folder / name).absolute()
     raise StartupError(f"{config.model} has neither {' nor '.join(ADAPTER_WEIGHTS)}.")

@@ -17,7 +17,9 @@ from serve.errors import StartupError, explained
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TIMEOUT = 30  # seconds
 _GGUF_HINT = "For a repository of GGUF files, name the variant, as in owner/repo:Q4_K_M."
+ADAPTER_CONFIG = "adapter_config.json"
 _DESCRIPTION_FILES = (
+    ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
@@ -42,11 +44,11 @@ _DESCRIPTION_FILES = (
 
 
 def fetch_description(config: Config) -> Path:
-    """The model's folder, with everything but the weights: enough to refuse it early."""
+    """A model's or an adapter's folder, with everything but the weights: enough to refuse it early."""
     folder = Path(config.model).expanduser()
     if not folder.exists():
-        folder = _download(config, config.revision, _DESCRIPTION_FILES, quiet=True)
-    if not (folder / "config.json").is_file():
+        folder = download(config, config.revision, _DESCRIPTION_FILES, quiet=True)
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         raise StartupError(
             f"{config.model} has no config.json. Give a model folder in the transformers format. "
             + _GGUF_HINT
@@ -62,7 +64,7 @@ def fetch_weights(config: Config, folder: Path) -> list[Path]:
         shards = set(read_json(index).get("weight_map", {}).values()) if sharded else ()
         files = [folder / file for file in sorted(shards or [name])]
         if not all(map(Path.is_file, files)) and not Path(config.model).expanduser().exists():
-            _download(config, folder.name, [file.name for file in files])  # named for its commit
+            download(config, folder.name, [file.name for file in files])  # named for its commit
         missing = [file.name for file in files if not file.is_file()]
         if not missing:
             return files
@@ -93,7 +95,7 @@ def _untag(fields: dict[str, object]) -> object:
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
-def _download(
+def download(
     config: Config, revision: str | None, patterns: Sequence[str], quiet: bool = False
 ) -> Path:
     with _hub_errors(config):
@@ -177,7 +179,7 @@ class Listing:
 
     def download(self, names: Sequence[str]) -> list[Path]:
         # By the revision's own name, which is thereby noted for use offline.
-        folder = _download(self.config, self.config.revision, list(map(glob.escape, names)))
+        folder = download(self.config, self.config.revision, list(map(glob.escape, names)))
         if folder.name != self.commit:
             raise StartupError(f"{self.config.model} has just changed on the hub. Start again.")
         return [folder / name for name in names]

@@ -43,8 +43,8 @@ class Checkpoint:
         self._parts: dict[str, dict[str, FileTensor]] = {}
         self._ages: dict[str, int] = {}  # the last patch that has each, counting from 1
         for age, file in [*((0, file) for file in weights.files), *enumerate(weights.patches, 1)]:
-            for tensor in _open(file):
-                self._add(_renamed(tensor.name, renames), tensor, age)
+            for tensor in list_tensors(file):
+                self._add(renamed(tensor.name, renames), tensor, age)
         # A patch may fuse what the files keep apart, so only the newest must be used up.
         self._unread = {name for name, age in self._ages.items() if age == self._patches}
         sizes: Counter[torch.dtype] = Counter()
@@ -191,7 +191,7 @@ def open_checkpoint(
     return Checkpoint(weights, renames, scheme)
 
 
-def _renamed(name: str, renames: Mapping[str, str]) -> str:
+def renamed(name: str, renames: Mapping[str, str]) -> str:
     for theirs, ours in renames.items():
         name = name.replace(theirs, ours)
     return name
@@ -246,7 +246,7 @@ def _average_bits(weights: Iterable[Parts], scheme: Scheme) -> float:
     return 8 * size / max(count, 1)
 
 
-def _open(file: WeightFile) -> list[FileTensor]:
+def list_tensors(file: WeightFile) -> list[FileTensor]:
     with explained(f"Cannot read {file}"):  # safetensors calls any file that it cannot open missing
         os.close(os.open(file, os.O_RDONLY))
     try:

@@ -101,7 +101,7 @@ class AdapterBank:
                 f"is {wanted}. Serve the model that it was trained over."
             )
         down, up = module.down.load().float(), module.up.load(place.indices).float() * module.scale
-        if (factors := target.factors.get(f"{part.module}.weight")) is not None:
+        if (factors := target.factors().get(f"{part.module}.weight")) is not None:
             down, up = (down, up * factors) if factors.ndim == 2 else (down * factors, up)
         down, up = down[:, part.inputs.indices], up[part.outputs.indices]
         return LowRank(down.to(self._dtype), up.to(self._dtype))

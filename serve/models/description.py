@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from serve.checkpoints.adapters import ADAPTER_CONFIG, Adapter, base_of, find_adapter, open_adapter
+from serve.checkpoints.adapters import Adapter, base_of, open_adapter
 from serve.checkpoints.gguf.architectures import read_config
 from serve.checkpoints.gguf.fields import Fields
 from serve.checkpoints.gguf.files import GgufModel, find_gguf
@@ -15,7 +15,13 @@ from serve.checkpoints.gguf.header import Header
 from serve.checkpoints.gguf.names import find_views
 from serve.checkpoints.gguf.vocabulary import Vocabulary
 from serve.checkpoints.gguf.widening import check_types, mean_bits
-from serve.checkpoints.hub import fetch_description, fetch_weights, has_weights, read_json
+from serve.checkpoints.hub import (
+    ADAPTER_CONFIG,
+    fetch_description,
+    fetch_weights,
+    has_weights,
+    read_json,
+)
 from serve.checkpoints.schemes import Scheme, Variant, check_quantization
 from serve.checkpoints.weight_files import WeightFiles
 from serve.config import Config, RunnerKind
@@ -51,17 +57,17 @@ class ModelDescription:
 
 def describe_model(config: Config) -> ModelDescription:
     """Check that the model can run, and only then download its weights."""
-    gguf = find_gguf(config)
-    if gguf or not (folder := find_adapter(config)):
-        return _describe(config, gguf)
+    folder = _find(config)
+    if not isinstance(folder, Path) or not (folder / ADAPTER_CONFIG).is_file():
+        return _describe(config, folder)
     adapter, template = open_adapter(config, folder), folder / "chat_template.jinja"
     if (folder / "config.json").is_file() and (has_weights(folder) or _on_hub(config)):
-        model = _describe(config, None)
+        model = _describe(config, folder)
     else:
         base, revision = base_of(folder)
         logger.info("%s is an adapter of %s.", config.model, base)
         config = replace(config, model=base, revision=revision)
-        model = _describe(config, find_gguf(config))
+        model = _describe(config, _find(config))
     if model.spec.pooling:
         raise StartupError(
             "An adapter cannot be used with a model that embeds or scores. Merge it into the "
@@ -76,8 +82,8 @@ def describe_model(config: Config) -> ModelDescription:
     )
 
 
-def _describe(config: Config, gguf: GgufModel | None) -> ModelDescription:
-    place, spec = _read(config, gguf)
+def _describe(config: Config, place: Path | GgufModel) -> ModelDescription:
+    spec = _read(config, place)
     trained = spec.pooling.max_length if spec.pooling else None
     max_length = config.max_model_len or trained or spec.context.length
     if spec.pooling:
@@ -103,7 +109,7 @@ def _describe(config: Config, gguf: GgufModel | None) -> ModelDescription:
 def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFiles:
     """The weights at `source`, which must be of the model that is being served."""
     config = replace(config, model=source, revision=None)
-    place, theirs = _read(config, find_gguf(config))
+    theirs = _read(config, place := _find(config))
     if isinstance(place, Path) and (place / ADAPTER_CONFIG).is_file():
         logger.warning("Only the weights in %s are loaded, and not its adapter.", source)
     if (theirs := replace(theirs, dtype=spec.dtype)) != spec:
@@ -121,15 +127,18 @@ def _on_hub(config: Config) -> bool:
     return not Path(config.model).expanduser().exists()
 
 
-def _read(config: Config, gguf: GgufModel | None) -> tuple[Path | GgufModel, ModelSpec]:
-    place = gguf or fetch_description(config).absolute()
+def _find(config: Config) -> Path | GgufModel:
+    return find_gguf(config) or fetch_description(config).absolute()
+
+
+def _read(config: Config, place: Path | GgufModel) -> ModelSpec:
     if isinstance(place, Path):
         spec = _read_folder(config, place)
     else:
         spec = _read_gguf(config, place.header)
     if config.attention_window:
         spec = spec.windowed(config.attention_window, config.attention_sinks or 0)
-    return place, spec
+    return spec
 
 
 def _fetch(config: Config, place: Path | GgufModel) -> list[Path]:

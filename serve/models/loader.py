@@ -1,7 +1,8 @@
 """Turns a checkpoint's tensors into what one rank's kernels take."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import accumulate, chain, count, pairwise
 from typing import Protocol, Self
 
@@ -39,6 +40,9 @@ from serve.models.spec import NormSpec
 _BITS = {"int8": 8, "int4": 4}
 _PIECES_MAPPED = 16
 
+# Gives `projection_factors`. Finding them reads weights, which a start from the cache never does.
+Factors = Callable[[], Mapping[str, Tensor]]
+
 
 class Packer(Protocol):
     """The part of a back end that loading needs."""
@@ -66,7 +70,7 @@ class Target:
 
     weight: Linear
     projection: Projection
-    factors: Mapping[str, Tensor]  # see `projection_factors`
+    factors: Factors
     lookup: bool = False  # whether its rows are looked up, and not multiplied by
 
 
@@ -93,17 +97,24 @@ class Loader:
         self.dtype = FLOAT_TYPES.get(dtype, self.source.dtype)
         self.bits = _BITS.get(config.quantization or "")
         self.targets: list[Target] = []
-        self._factors: Mapping[str, Tensor] = {}  # by which some tensors are multiplied
+        self._factors: Factors = dict
+        self._equalized = ""  # how the names start of the tensors that those may be for
         self._pieces = count(1)
         self._model, self._packer = model, packer
         self._tables: dict[Rope | PositionScale, Tensor] = {}
 
     @classmethod
-    def dry_run(cls, model: ModelDescription, config: Config, mesh: Mesh, dtype: str) -> Self:
-        """A loader that keeps nothing, and refuses values that are not finite in `dtype`."""
-        source = open_source(model, finite_as=FLOAT_TYPES[dtype])
+    def dry_run(
+        cls,
+        model: ModelDescription,
+        config: Config,
+        mesh: Mesh,
+        source: TensorSource,
+        wanted: Callable[[str], bool],
+    ) -> Self:
+        """A loader that keeps nothing, and reads only the matrices whose names are `wanted`."""
         model, config = replace(model, max_length=1), replace(config, quantization=None)
-        return cls(model, config, mesh, _Discard(), "auto", source)
+        return cls(model, config, mesh, _Discard(wanted), "auto", source)
 
     def share(self, features: int) -> Share:
         """This rank's part of a dimension that may be cut anywhere."""
@@ -132,7 +143,7 @@ class Loader:
         return self._packer.pack_linear(weight, None, None)
 
     def adaptable(self, table: Linear, projection: Projection, lookup: bool = False) -> Linear:
-        self.targets.append(Target(table, projection, {}, lookup))
+        self.targets.append(Target(table, projection, dict, lookup))
         return table
 
     def experts(
@@ -179,7 +190,12 @@ class Loader:
 
     def equalize(self, spec: AttentionSpec, prefix: str) -> None:
         """Move the outliers out of this layer's keys and values, as its matrices are read."""
-        self._factors = projection_factors(spec, self.source, prefix, self.hidden.size)
+        self._factors = cache(
+            partial(projection_factors, spec, self.source, prefix, self.hidden.size)
+        )
+        self._equalized = f"{prefix}."
+        if self._model.max_adapters:  # which need them later, when the files may have changed
+            self._factors()
 
     def ones(self, size: int) -> Tensor:
         return torch.ones(size, device=self._packer.device)
@@ -270,8 +286,8 @@ class Loader:
         return _join_rows((self._vector(name, size) for name, size in sizes), projection)
 
     def _vector(self, name: str, size: int) -> Tensor:
-        tensor = self.source.read(name, size)
-        return (tensor * self._factors[name]).to(tensor.dtype) if name in self._factors else tensor
+        tensor, factors = self.source.read(name, size), self._factors().get(name)
+        return tensor if factors is None else (tensor * factors).to(tensor.dtype)
 
     def _matrices(self, projection: Projection) -> Iterable[StoredWeight]:
         """The whole of each matrix that is stacked in a projection."""
@@ -282,13 +298,15 @@ class Loader:
 
     def _matrix(self, name: str, *shape: int) -> StoredWeight:
         matrix = replace(self.source.matrix(name, *shape), name=name)
-        if name not in self._factors:
+        if self.source.bits or not name.startswith(self._equalized):
             return matrix
-        factors = self._factors[name].expand(shape)
+        find_factors = self._factors
 
         def scaled(piece: Rows, rows: slice) -> Rows:
+            if (factors := find_factors().get(name)) is None:
+                return piece
             assert isinstance(piece, Tensor)
-            return (piece * factors[rows]).to(piece.dtype)
+            return (piece * factors.expand(shape)[rows]).to(piece.dtype)
 
         return matrix.map(scaled)
 
@@ -312,15 +330,18 @@ class Loader:
 
 
 class _Discard:
-    """A packer that reads everything and keeps nothing."""
+    """A packer that keeps nothing. It reads the matrices that are `wanted`, so they are checked."""
 
     device = torch.device("cpu")
+
+    def __init__(self, wanted: Callable[[str], bool]) -> None:
+        self._wanted = wanted
 
     def pack_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation | None
     ) -> Linear:
         for part in parts_of(weight):
-            for rows in part.spans():
+            for rows in part.spans() if self._wanted(part.name) else ():
                 part.read(rows)
         return Linear(None)
 

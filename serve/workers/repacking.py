@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate
 from typing import Any, TypeAlias, TypeVar, cast
 
-import torch
 from torch import Tensor
 
 from serve.checkpoints.patches import tensor_names
+from serve.checkpoints.reader import renamed
 from serve.checkpoints.source import TensorSource
 from serve.kernels.activation import Activation
 from serve.kernels.protocol import ExpertBiases, Experts, Linear, Weight
@@ -92,49 +92,22 @@ class ReusingPacker:
         return cast(T, packed.result)
 
 
-class PatchReader:
-    """A packer that keeps nothing. It reads the matrices of some modules, so they are checked."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, modules: Set[str]) -> None:
-        self._modules = modules
-
-    def pack_linear(
-        self, weight: Weight, bias: Tensor | None, activation: Activation | None
-    ) -> Linear:
-        for part in parts_of(weight):
-            if not part.name or _module(part.name) in self._modules:
-                for rows in part.spans():
-                    part.read(rows)
-        return Linear(None)
-
-    def pack_heads(self, weights: Sequence[Weight]) -> Sequence[Linear]:
-        return ()
-
-    def pack_experts(
-        self,
-        gate_ups: Iterable[Weight],
-        downs: Iterable[Weight],
-        activation: Activation,
-        biases: ExpertBiases | None,
-    ) -> Experts:
-        for weight in chain(gate_ups, downs):
-            self.pack_linear(weight, None, None)
-        return Experts(None)
-
-
 def patched_modules(model: ModelDescription, source: TensorSource) -> Set[str]:
     """The modules that have a tensor in the newest patch. There are none if that is not certain."""
     if not model.weights.parent or model.spec.pooling:  # whose tensors may go by other names
         return set()
-    renames, modules = FAMILIES[model.spec.family].renames.items(), set[str]()
+    renames, modules = FAMILIES[model.spec.family].renames, set[str]()
     for stored in tensor_names(model.weights.patches[-1]):
-        name = reduce(lambda text, pair: text.replace(*pair), renames, stored)
+        name = renamed(stored, renames)
         if name not in source and f"{name.rpartition('.')[0]}.weight" not in source:
             return set()  # the reader has another name for it
         modules.update(accumulate(name.split("."), "{}.{}".format))
     return modules
+
+
+def needs_checking(patched: Set[str], name: str) -> bool:
+    """Whether an update may have changed this matrix, given its `patched_modules`."""
+    return not patched or not name or _module(name) in patched
 
 
 def _module(name: str) -> str:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -34,7 +35,7 @@ from serve.workers.protocol import (
     ValidateWeights,
     WorkerCommand,
 )
-from serve.workers.repacking import Kept, PatchReader, ReusingPacker, patched_modules
+from serve.workers.repacking import Kept, ReusingPacker, needs_checking, patched_modules
 from serve.workers.runner import LoadedModel, Runner
 from serve.workers.weight_cache import WeightCache
 
@@ -78,9 +79,7 @@ class Worker:
     def _execute(self, command: WorkerCommand) -> Footprint:
         match command:
             case ValidateWeights(model, dtype):
-                loader = self._dry_run(model, dtype)
-                loader.source = _as_read(loader.source, model.spec)
-                _load_layers(model.spec, loader)
+                self._validate(model, dtype)
             case ValidateAdapter(adapter):
                 if not isinstance(self._model, LoadedModel) or not self._model.adapters:
                     raise StartupError("The weights' memory is released. Resume it first.")
@@ -97,17 +96,11 @@ class Worker:
                 self._runner = self._start_runner(capacity) if capacity else None
         return self._footprint
 
-    def _dry_run(self, model: ModelDescription, dtype: str) -> Loader:
+    def _validate(self, model: ModelDescription, dtype: str) -> None:
         """Of weights that are patched, only the patch is new and needs reading."""
-        if model.weights.parent:
-            source = open_source(model, finite_as=FLOAT_TYPES[dtype])
-            if modules := patched_modules(model, source):
-                model, config = (
-                    replace(model, max_length=1),
-                    replace(self._config, quantization=None),
-                )
-                return Loader(model, config, self._mesh, PatchReader(modules), "auto", source)
-        return Loader.dry_run(model, self._config, self._mesh, dtype)
+        source = _as_read(open_source(model, finite_as=FLOAT_TYPES[dtype]), model.spec)
+        wanted = partial(needs_checking, patched_modules(model, source))
+        _load_layers(model.spec, Loader.dry_run(model, self._config, self._mesh, source, wanted))
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel | LoadedEncoder:
         config, kernels = self._config, self._kernels

@@ -128,7 +128,7 @@ def _operations():
     yield "open", socket, "create_connection", _raises()
     yield "open", socket, "create_server", _raises()
     yield "open", sqlite3, "connect", _raises(sqlite3.OperationalError)
-    yield "open", reader, "_open", _without_descriptors
+    yield "open", reader, "list_tensors", _without_descriptors
     for owner, name in (os, "read"), (os, "pread"), (socket.socket, "recv_into"):
         yield "read", owner, name, _raises()
     for name in "write", "fsync", "rename", "replace", "mkdir":
