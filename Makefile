@@ -21,7 +21,7 @@ gpu-check: gpu-right gpu-tune gpu-serve
 
 # Every variant of the Triton kernels, all the way to machine code. It needs no GPU.
 compile-check: install $(OLDEST_TRITON)
-	COMPILE_THOROUGHLY=1 $(BIN)/pytest -n 2 --dist loadfile \
+	COMPILE_THOROUGHLY=1 $(BIN)/pytest -m '' -n 2 --dist loadfile \
 		tests/kernels/test_triton_compiles.py tests/kernels/test_machine_code.py
 
 lint: install

@@ -134,6 +134,25 @@ def test_an_adapter_for_a_multimodal_model_may_have_its_encoders_layers_too(tmp_
     check_against_peft(base, [request])
 
 
+def test_a_multimodal_model_s_adapter_fits_its_text_model_alone(adapted, adapters, tmp_path):
+    """Which is all that a GGUF file has."""
+    folder = shutil.copytree(adapters[1].lora_path, tmp_path / "nested")
+    tensors = load_file(file := folder / "adapter_model.safetensors")
+    nested = {name.replace(".layers.", ".language_model.layers."): t for name, t in tensors.items()}
+    nested["base_model.model.model.vision_tower.fc.lora_A.weight"] = torch.ones(4, 8)
+    save_file(nested, file)
+    plain, renamed = generate(adapted, [adapters[1], LoRARequest("nested", 9, folder)])
+    assert answer(renamed) == answer(plain)
+
+
+def test_an_update_that_the_model_s_own_adapter_contradicts_is_refused(tiny, adapters, tmp_path):
+    with LLM(adapters[0].lora_path) as llm:
+        before = answer(*llm.generate(PROMPT, SAMPLED))
+        with pytest.raises(RequestError, match="of its own"):
+            llm.update_weights_from_disk(shaken_copy(tiny, tmp_path))
+        assert answer(*llm.generate(PROMPT, SAMPLED)) == before
+
+
 def test_an_adapter_fits_a_gguf_of_its_base(tiny, adapters, tmp_path):
     write_gguf(tmp_path / "tiny.gguf", "llama", *convert(tiny))
     check_against_peft(tiny, adapters[:1], served=tmp_path / "tiny.gguf")

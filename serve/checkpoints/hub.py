@@ -44,7 +44,7 @@ _DESCRIPTION_FILES = (
 
 
 def fetch_description(config: Config) -> Path:
-    """A model's or an adapter's folder, with everything but the weights: enough to refuse it early."""
+    """A model's or an adapter's folder, with all but the weights: enough to refuse it early."""
     folder = Path(config.model).expanduser()
     if not folder.exists():
         folder = download(config, config.revision, _DESCRIPTION_FILES, quiet=True)
@@ -75,9 +75,12 @@ def fetch_weights(config: Config, folder: Path) -> list[Path]:
     )
 
 
-def has_weights(folder: Path) -> bool:
-    """In the transformers format."""
-    return any(any(folder.glob(f"{name}*")) for name in WEIGHT_FILES)
+def has_weights(config: Config) -> bool:
+    """In the transformers format. Some trainers save a config.json without them."""
+    folder = Path(config.model).expanduser()
+    place = folder if folder.exists() else list_files(config)
+    names = os.listdir(place) if isinstance(place, Path) else place.sizes
+    return any(name.startswith(WEIGHT_FILES) for name in names)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ budget on closing that gap. Prefill, chunked prefill, prefix hits and decode are
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -103,16 +104,29 @@ class Scheduler:
             first, victim = self.waiting.first(), self._least_urgent()
             if victim.priority <= first.priority:
                 return
+            if not self._adapters.has_room_for(first.request.adapter):
+                if not self._free_adapter_slot(first.priority):
+                    return
+                continue
             spends_the_step = (
                 _backlog(victim) > budget
                 or len(self._ready()) >= self.kv.capacity.max_num_batched_tokens
             )
-            if self._has_slots_for(first) and not spends_the_step and self.kv.has_room_for(first):
+            if self._free_slots and not spends_the_step and self.kv.has_room_for(first):
                 return
             self._preempt(victim)
 
-    def _has_slots_for(self, sequence: Sequence) -> bool:
-        return bool(self._free_slots) and self._adapters.has_room_for(sequence.request.adapter)
+    def _free_adapter_slot(self, priority: float) -> bool:
+        """Stop all the users of one adapter, if they are all less urgent."""
+        users = defaultdict(list)
+        for sequence in self.running.values():
+            if adapter := sequence.request.adapter:
+                users[adapter.digest].append(sequence)
+        victims = max(users.values(), key=lambda some: min(map(_priority, some)))
+        if outranked := min(map(_priority, victims)) > priority:
+            for victim in victims:
+                self._preempt(victim)
+        return outranked
 
     def _advance_streams(self, plan: Plan) -> list[Sequence]:
         """Advance those that lack one token. Return the others, shortest first, with some room."""
@@ -185,8 +199,9 @@ class Scheduler:
         while self.waiting and self._free_slots and plan.budget:
             if self._overtakes >= _MAX_OVERTAKES and self.waiting.has_less_urgent:
                 self._promote()
-            sequence = self.waiting.first()
-            may_go = self._has_slots_for(sequence) and (not only or only(sequence))
+            if not (sequence := self._next_waiting()):
+                return
+            may_go = not only or only(sequence)
             fits = not sequence.request.indivisible or len(sequence.tokens) <= plan.budget
             if not (may_go and fits and self.kv.admit(sequence)):
                 return
@@ -202,6 +217,12 @@ class Scheduler:
                 self.totals.prefix_hits += sequence.computed
             plan.admit(sequence, self._adapters.acquire(sequence.request.adapter))
             self._advance(sequence, plan, plan.budget)
+
+    def _next_waiting(self) -> Sequence | None:
+        """One that waits for an adapter's slot is passed by those that need none, and no others."""
+        if self._adapters.has_room_for((first := self.waiting.first()).request.adapter):
+            return first
+        return self.waiting.first_of(lambda sequence: not sequence.request.adapter)
 
     def _promote(self) -> None:
         """Make one outranked sequence at a time the most urgent of all, so that none starves."""

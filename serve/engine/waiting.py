@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from serve.engine.sequence import Sequence
@@ -37,7 +37,15 @@ class _Level:
         )
 
     def pop(self) -> None:
-        entry = heapq.heappop(self.entries)
+        self._forget(heapq.heappop(self.entries))
+
+    def remove(self, sequence: Sequence) -> None:
+        """From anywhere. One that may be queued again must leave no entry behind."""
+        self._forget(next(entry for entry in self.entries if entry.sequence is sequence))
+        self.entries = [entry for entry in self.entries if entry.sequence is not sequence]
+        heapq.heapify(self.entries)
+
+    def _forget(self, entry: _Entry) -> None:
         if self._last_rounds.get(caller := entry.sequence.request.caller) == entry.round:
             del self._last_rounds[caller]
 
@@ -69,6 +77,13 @@ class WaitingQueue:
     def first(self) -> Sequence:
         return self._levels[self._priorities[0]].entries[0].sequence
 
+    def first_of(self, wanted: Callable[[Sequence], bool]) -> Sequence | None:
+        for priority in self._priorities:
+            entries = filter(self._is_waiting, self._levels[priority].entries)
+            if first := min((entry for entry in entries if wanted(entry.sequence)), default=None):
+                return first.sequence
+        return None
+
     @property
     def has_less_urgent(self) -> bool:
         """Whether some wait behind `first` because of their priority."""
@@ -80,20 +95,23 @@ class WaitingQueue:
         return min(heads, key=lambda entry: entry.arrival).sequence
 
     def take(self, sequence: Sequence) -> None:
-        """Remove the first of some priority, whose turn it is."""
+        """Remove one that is to run. If it is the first of its priority, its turn has come."""
         level = self._levels[sequence.priority]
-        level.round = max(level.round, level.entries[0].round)
+        if level.entries[0].sequence is sequence:
+            level.round = max(level.round, level.entries[0].round)
+        else:
+            level.remove(sequence)
         self.discard(sequence.request.id)
 
     def discard(self, request_id: int) -> None:
         if not (sequence := self._sequences.pop(request_id, None)):
             return
         level = self._levels[sequence.priority]
-        while (
-            level.entries
-            and self._sequences.get(level.entries[0].id) is not level.entries[0].sequence
-        ):
+        while level.entries and not self._is_waiting(level.entries[0]):
             level.pop()
         if not level.entries:
             del self._levels[sequence.priority]
             self._priorities.remove(sequence.priority)
+
+    def _is_waiting(self, entry: _Entry) -> bool:
+        return self._sequences.get(entry.id) is entry.sequence

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from serve.checkpoints.adapter_tensors import VOCABULARY, AdaptedModule, read_tensors
+from serve.checkpoints.adapter_tensors import (
+    VOCABULARY,
+    AdaptedModule,
+    AdapterTensors,
+    read_tensors,
+)
 from serve.checkpoints.adapters import Adapter
-from serve.checkpoints.tensor_files import FileTensor
 from serve.errors import StartupError
 from serve.kernels.adapters import AdapterTable, LowRank, TableShape
 from serve.kernels.protocol import Kernels, Linear
+from serve.models.config_reader import multimodal
 from serve.models.description import ModelDescription
 from serve.models.families import FAMILIES
 from serve.models.loader import Loader, Target
@@ -39,7 +44,7 @@ class AdapterBank:
 
     def __init__(self, kernels: Kernels, model: ModelDescription, loader: Loader) -> None:
         """`loader` has loaded the decoder."""
-        self._kernels, self._model, self._family = kernels, model, FAMILIES[model.spec.family]
+        self._kernels, self._model = kernels, model
         self._targets, self._dtype, self._mesh = loader.targets, loader.dtype, loader.mesh
         self._tables = [kernels.adapt(each.weight, self._shape(each)) for each in self._targets]
         # A tied head is both.
@@ -50,8 +55,7 @@ class AdapterBank:
 
     def check(self, adapter: Adapter) -> None:
         """Raises StartupError unless all of it that concerns this rank can be applied."""
-        tensors = read_tensors(adapter, self._family.renames, self._family.skipped)
-        modules, used = tensors.modules, set()
+        modules, used = _tensors(self._model, adapter).modules, set()
         for target in self._targets:
             for part in _parts(target):
                 if change := self._fit(target, part, modules):
@@ -67,15 +71,14 @@ class AdapterBank:
                 "adapt. If this is its base model, merge the two."
             )
         if self._mesh.rank == self._mesh.stage == 0:
-            for name, copy in tensors.copies.items():
-                self._check_copy(name, copy)
+            check_copies(self._model, adapter)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         """In place of the one that the slot had, unless that is the same."""
         if self._held.get(slot) == adapter.digest:
             return
         self._held.pop(slot, None)  # Ctrl-C may leave it with some of each
-        modules = read_tensors(adapter, self._family.renames, self._family.skipped).modules
+        modules = _tensors(self._model, adapter).modules
         for target, table in zip(self._targets, self._tables, strict=True):
             table.store(slot, [self._fit(target, part, modules) for part in _parts(target)])
         self._held[slot] = adapter.digest
@@ -114,12 +117,13 @@ class AdapterBank:
         others = {str(number) for number in range(count)} - ours
         return {name for name in modules if name in VOCABULARY or _layer(name) in others}
 
-    def _check_copy(self, name: str, copy: FileTensor) -> None:
-        """A copy would replace the model's own matrix in PEFT, so it must be the same."""
-        spec, source = self._model.spec, open_source(self._model)
-        shape = spec.vocab_size, spec.hidden_size
-        same = copy.shape == shape
-        if same and self._model.weights.files and not source.bits:  # codes are not comparable
+
+def check_copies(model: ModelDescription, adapter: Adapter) -> None:
+    """A copy would replace the model's own matrix in PEFT, so it must be the same."""
+    shape = model.spec.vocab_size, model.spec.hidden_size
+    for name, copy in _tensors(model, adapter).copies.items():
+        same, source = copy.shape == shape, open_source(model)
+        if same and model.weights.files and not source.bits:  # codes are not comparable
             stored = name if f"{name}.weight" in source else VOCABULARY[0]
             matrix = source.matrix(f"{stored}.weight", *shape)
             pieces = ((matrix.rows(rows).floats(), copy.load(rows)) for rows in matrix.spans())
@@ -130,6 +134,13 @@ class AdapterBank:
                 f"The adapter has a {name} of its own, which differs from the model's. "
                 "Merge it into its base model."
             )
+
+
+def _tensors(model: ModelDescription, adapter: Adapter) -> AdapterTensors:
+    """A GGUF file has only the text model of the multimodal one that an adapter was made for."""
+    family = FAMILIES[model.spec.family]
+    family = family if family.multimodal else multimodal(family.architecture, family)
+    return read_tensors(adapter, family.renames, family.skipped)
 
 
 class _AdaptedKernels:

@@ -60,8 +60,16 @@ def describe_model(config: Config) -> ModelDescription:
     folder = _find(config)
     if not isinstance(folder, Path) or not (folder / ADAPTER_CONFIG).is_file():
         return _describe(config, folder)
+    beside = (folder / "config.json").is_file() and has_weights(config)
+    if beside:
+        logger.warning(
+            "%s has an adapter beside its weights, which is applied. If they have it merged "
+            "already, or to serve them alone, remove %s.",
+            config.model,
+            ADAPTER_CONFIG,
+        )
     adapter, template = open_adapter(config, folder), folder / "chat_template.jinja"
-    if (folder / "config.json").is_file() and (has_weights(folder) or _on_hub(config)):
+    if beside:
         model = _describe(config, folder)
     else:
         base, revision = base_of(folder)
@@ -121,10 +129,6 @@ def find_new_weights(config: Config, spec: ModelSpec, source: str) -> WeightFile
 
 def _on_one_machine(config: Config) -> bool:
     return config.distributed_executor_backend != "ray"
-
-
-def _on_hub(config: Config) -> bool:
-    return not Path(config.model).expanduser().exists()
 
 
 def _find(config: Config) -> Path | GgufModel:

@@ -9,6 +9,7 @@ from serve.errors import StartupError
 from serve.workers.resources import available_memory
 
 _HOST_KV_SHARE = 0.5  # of the memory that is free once the weights are loaded
+_LEAST_SPARE = 0.2  # of that memory, which mapped weights leave even if they could fill it
 _FEWEST_PAGES = 3  # a sequence's own, the snapshot that it resumes from, and the one that it leaves
 
 
@@ -27,6 +28,7 @@ class Memory:
         self._config, self._device = config, device
         self._on_gpu = device.type == "cuda"
         self._sharers = 1 if self._on_gpu else local_ranks
+        self.mapped = 0  # bytes of this rank's weights that are pages of a file, and count as free
         # Read now, or weights that a quicker rank has loaded since would be counted twice.
         self._free_for_all = self._free()
 
@@ -82,7 +84,9 @@ class Memory:
             total = torch.cuda.mem_get_info(self._device)[1]
             room = max(0, free - int(total * (1 - self._config.gpu_memory_utilization)))
         else:
-            room = int(free * _HOST_KV_SHARE / self._sharers)
+            mapped = self.mapped * min(self._sharers, self._config.ranks_per_replica)
+            spare = max(free - mapped, free * _LEAST_SPARE)
+            room = int(spare * _HOST_KV_SHARE / self._sharers)
         budget = self._config.kv_cache_memory_bytes or min(room, most_needed)
         if budget > free:
             raise StartupError(

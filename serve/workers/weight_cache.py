@@ -38,6 +38,7 @@ class WeightCache:
 
     def __init__(self, path: Path, identity: str, packing: Packing) -> None:
         self._path, self._identity, self._packing = path, identity, packing
+        self.size = 0  # of the matrices that are mapped, in bytes
 
     @classmethod
     def of(
@@ -86,6 +87,7 @@ class WeightCache:
 
     def _reader(self) -> Packer:
         entries = map_weight_file(self._path, self._identity)
+        self.size = sum(each.memory.nbytes for entry in entries for each in entry.matrices)
         return cast(Packer, _Reader(self._packing, iter(entries)))
 
     def _build(self, load: Callable[[Packer], object]) -> None:

@@ -15,7 +15,7 @@ from serve.engine.requests import Capacity
 from serve.engine.steps import Step, StepResult
 from serve.errors import StartupError
 from serve.kernels.protocol import Kernels
-from serve.models.adapters import AdapterBank
+from serve.models.adapters import AdapterBank, check_copies
 from serve.models.decoder import Decoder
 from serve.models.description import ModelDescription
 from serve.models.encoder import Encoder
@@ -101,6 +101,8 @@ class Worker:
         source = _as_read(open_source(model, finite_as=FLOAT_TYPES[dtype]), model.spec)
         wanted = partial(needs_checking, patched_modules(model, source))
         _load_layers(model.spec, Loader.dry_run(model, self._config, self._mesh, source, wanted))
+        if model.adapter:  # which is checked again at each load, too late to refuse the weights
+            check_copies(model, model.adapter)
 
     def _load(self, model: ModelDescription, precision: str) -> LoadedModel | LoadedEncoder:
         config, kernels = self._config, self._kernels
@@ -118,8 +120,11 @@ class Worker:
             return _load_layers(model.spec, loader), loader, reusing
 
         cache = WeightCache.of(config, model, self._mesh, kernels)
-        if not (loaded_weights := cache and cache.load(load)):
+        if cache and (loaded_weights := cache.load(load)):
+            self._memory.mapped = cache.size
+        else:
             if not kept:
+                self._memory.mapped = 0
                 bits = plain.bits + 0.5 if plain.bits else kernels.weight_bits(dtype)
                 count = model.spec.num_weights / config.ranks_per_replica
                 self._memory.check_weights(count, source.bits or bits)

@@ -76,7 +76,7 @@ class ScriptedServer:
         self.options, usual = options, AppOptions([self.model], KEYS, [], 2**18, 8, False, 2**20)
         app = App(replace(usual, **options), ConnectionLimit(1000))
         parts = {"frontend": self.frontend, "fingerprint": self.fingerprint, "tracker": self}
-        app.add_model(SimpleNamespace(**parts))
+        app.add_model(SimpleNamespace(**parts, adapters=None))
         app.stop_waiting()
         self.http = TestClient(app, base_url="http://127.0.0.1")
         options = {"api_key": KEYS[0], "max_retries": 0, "http_client": self.http}

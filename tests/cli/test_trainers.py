@@ -272,6 +272,9 @@ def test_each_event_of_a_stream_has_the_whole_reply_so_far(server):
         del reply["meta_info"]["e2e_latency"]
     assert (chunks[-1], done) == (whole, "data: [DONE]")
     assert whole["meta_info"]["finish_reason"] == {"type": "length", "length": 80}
+    for chunk in chunks:
+        scored = [token for _, token, _ in chunk["meta_info"]["output_token_logprobs"]]
+        assert scored == chunk["output_ids"]
     assert all(isinstance(text, str) for *_, text in whole["meta_info"]["output_token_logprobs"])
 
 

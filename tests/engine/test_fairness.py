@@ -6,7 +6,14 @@ from itertools import count
 import pytest
 
 from serve import AsyncLLM, SamplingParams
-from tests.engine.fake_executor import make_engine, make_request, output_of, run, solo_output
+from tests.engine.fake_executor import (
+    ADAPTERS,
+    make_engine,
+    make_request,
+    output_of,
+    run,
+    solo_output,
+)
 from tests.engine.test_scheduling import computed_tokens, prompt
 
 
@@ -183,3 +190,25 @@ def test_through_the_api_a_second_call_does_not_wait_for_all_the_samples_of_the_
         return sum(bool(sample.finish_reason) for sample in so_far.outputs)
 
     assert asyncio.run(main()) < 50
+
+
+def test_only_requests_without_an_adapter_pass_one_that_waits_for_an_adapter_s_slot():
+    engine = make_engine(adapters=1)
+    add_many(engine, [0], adapter=ADAPTERS[0], max_tokens=9)
+    add_many(engine, [1], priority=5, max_tokens=30)
+    steps(engine, 2)
+    for id_, adapter in (2, ADAPTERS[1]), (3, ADAPTERS[0]), (4, None):
+        add_many(engine, [id_], adapter=adapter, caller=id_)
+    run(engine)
+    assert admitted(engine) == [0, 1, 4, 2, 3]
+    assert engine.stats.preemptions == 0
+
+
+def test_an_urgent_request_takes_an_adapter_s_slot_and_stops_nobody_else():
+    engine = make_engine(adapters=1)
+    add_many(engine, [0, 1], adapter=ADAPTERS[0], max_tokens=30)
+    add_many(engine, [2], priority=5, max_tokens=30)
+    steps(engine, 2)
+    add_many(engine, [3], adapter=ADAPTERS[1], priority=-1)
+    run(engine)
+    assert admitted(engine) == [0, 1, 2, 3, 0, 1]

@@ -6,10 +6,11 @@ import os
 import pytest
 
 from tests.kernels import machine_code
-from tests.kernels.compiling import VERSIONS, run_compiled
+from tests.kernels.compiling import run_compiled
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
+# The oldest Triton is the one that has had hazards.
+@pytest.fixture(scope="module", params=["3.6", pytest.param("installed", marks=pytest.mark.large)])
 def variants(request, tmp_path_factory):
     flags = ["--machine-code"] + ["--thorough"] * bool(os.environ.get("COMPILE_THOROUGHLY"))
     lines = run_compiled(request.param, tmp_path_factory.mktemp("triton"), "offline", "90", *flags)

@@ -25,3 +25,8 @@ def test_an_adapter_beside_the_weights_on_the_hub_is_fetched_too(hub, tiny):  # 
     model = describe_model(Config(REPO))
     assert model.adapter
     assert model.folder != str(tiny)
+
+
+def test_an_adapter_with_only_its_base_s_config_beside_it_finds_that_base(hub, tiny):  # noqa: F811
+    hub.files["config.json"] = (tiny / "config.json").read_bytes()
+    assert describe_model(Config(REPO)).folder == str(tiny)

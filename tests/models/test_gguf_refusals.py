@@ -88,7 +88,7 @@ def test_a_damaged_file_is_named_for_what_it_is(file, tmp_path, change, expected
         ({"llama.block_count": 3}, {}, "describes"),
         ({"llama.block_count": "two"}, {}, "llama.block_count should be one int"),
         ({"llama.context_length": None}, {}, "lacks llama.context_length"),
-        ({"llama.attention.key_length": 10}, {}, "but the metadata implies [72, 60]"),
+        ({"llama.attention.key_length": 10}, {}, "but the metadata implies [60, 72]"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer 'bert'"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "did not load"),

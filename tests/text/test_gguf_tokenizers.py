@@ -135,8 +135,9 @@ def test_every_splitters_patterns_compile():
         (["<|end|>", "<|return|>", "<|call|>"], ["<|return|>", "<|call|>"]),
     ],
 )
-def test_a_reply_ends_at_the_stated_token_and_at_known_markers(tmp_path, markers, ends):
-    tokens = ["stated", "</s>", *markers]  # the second is ordinary text here, as it is in Qwen
-    metadata = keys(model="gpt2", tokens=tokens, token_type=[3, 1, 3, 3, 3], eos_token_id=0)
+@pytest.mark.parametrize("kind", [1, 4], ids=["as in Qwen", "as in Gemma"])
+def test_a_reply_ends_at_the_stated_token_and_at_known_markers(tmp_path, markers, ends, kind):
+    tokens = ["stated", "</s>", *markers]  # the second is ordinary text here
+    metadata = keys(model="gpt2", tokens=tokens, token_type=[3, kind, 3, 3, 3], eos_token_id=0)
     found = read_eos_token_ids(write_gguf(tmp_path / "m.gguf", "llama", metadata, {}), 5)
     assert {tokens[id_] for id_ in found} == {"stated", *ends}

@@ -136,3 +136,14 @@ def test_each_rank_has_a_file_which_replicas_share(tiny, tmp_path, axis):
     for _ in range(2):
         assert run(tiny, weight_cache_dir=tmp_path, **layout) == right
     assert len(list(tmp_path.glob("*.weights"))) == (1 if axis == "data" else 2)
+
+
+def test_the_kv_cache_leaves_room_for_mapped_weights(tiny, tmp_path, monkeypatch):
+    def blocks(free, **options):
+        monkeypatch.setattr("serve.workers.memory.available_memory", lambda: free)
+        with LLM(tiny, **options) as llm:
+            return llm._backend.engine.executor.capacity.num_blocks
+
+    with_cache = blocks(2_000_000, weight_cache_dir=tmp_path)
+    size = next(tmp_path.glob("*.weights")).stat().st_size
+    assert with_cache == pytest.approx(blocks(2_000_000 - size), abs=1)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from serve.api.encoding import STREAMED, WHOLE, Encoded, Json, Pieces
+from serve.api.encoding import RUN_LENGTH, STREAMED, WHOLE, Encoded, Json, Pieces
 from serve.api.errors import describe
 from serve.outputs import CompletionOutput, Logprobs, RequestOutput, RoutedOutput
 from serve.sampling_params import SamplingParams
@@ -37,6 +37,8 @@ class _Sample:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     finished: bool = False
+    encoded: int = 0  # the tokens that `scores` covers, in runs that every later event repeats
+    scores: Json = field(default_factory=dict)
 
 
 class GenerateReply:
@@ -88,7 +90,7 @@ class GenerateReply:
             meta = self._meta(place, sample, news, output)
             if self._params.logprobs is not None:
                 meta |= self._scores_of_prompt(index, output)
-                meta |= self._scores("output", sample.token_ids, sample.logprobs)
+                meta |= self._scores_of_output(sample)
             if isinstance(news, RoutedOutput):
                 meta["routed_experts"] = _base64(news.routed_experts[self._wanted.first_routed :])
             result = {"text": sample.text, "output_ids": self._encoder.array(sample.token_ids)}
@@ -121,6 +123,17 @@ class GenerateReply:
             tokens, entries = output.prompt_token_ids[first:], output.prompt_logprobs[first:]
             self._prompt_scores[index] = self._scores("input", tokens, entries)
         return self._prompt_scores[index]
+
+    def _scores_of_output(self, sample: _Sample) -> Json:
+        def up_to(stop: int) -> Json:
+            new = slice(sample.encoded, stop)
+            scores = self._scores("output", sample.token_ids[new], sample.logprobs[new])
+            return {name: sample.scores.get(name, []) + each for name, each in scores.items()}
+
+        count = len(sample.token_ids)
+        in_runs = count - count % RUN_LENGTH
+        sample.scores, sample.encoded = up_to(in_runs), in_runs
+        return up_to(count)
 
     def _scores(self, side: str, tokens: list[int], entries: Sequence[Logprobs | None]) -> Json:
         array = self._encoder.array

@@ -81,11 +81,7 @@ class Vocabulary:
 
     def end_ids(self) -> set[int]:
         tokens, types = self._tokens
-        ends = {
-            token: id_
-            for id_, token in enumerate(tokens)
-            if token in _ENDS and types[id_] in (_CONTROL, _USER_DEFINED)
-        }
+        ends = {token: id_ for id_, token in enumerate(tokens) if _is_end(token, types[id_])}
         if "<|return|>" in ends:  # in Harmony, it only ends one of a reply's messages
             ends.pop("<|end|>", None)
         stated = (self._id(name) for name in ("eos", "eot", "eom"))
@@ -172,7 +168,7 @@ class Vocabulary:
         return [
             plain
             | {"id": id_, "content": token}
-            | {"special": kind != _USER_DEFINED or token in _ENDS or all_special}
+            | {"special": kind != _USER_DEFINED or _is_end(token, kind) or all_special}
             | {"rstrip": phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")}
             for id_, (token, kind) in enumerate(zip(tokens, types, strict=True))
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
@@ -201,3 +197,8 @@ class Vocabulary:
 
 def _replace(old: str, new: str) -> Json:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _is_end(token: str, kind: int) -> bool:
+    """Converters mark some ends as plain added tokens. In Gemma, such a </s> is HTML's."""
+    return token in _ENDS and (kind == _CONTROL or (kind == _USER_DEFINED and token != "</s>"))
