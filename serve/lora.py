@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from serve.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, open_adapter
+from serve.checkpoints.adapters import ADAPTER_WEIGHTS, Adapter, open_adapter
+from serve.checkpoints.hub import ADAPTER_CONFIG
 from serve.checkpoints.weight_files import WeightFile
 from serve.config import Config
 from serve.errors import RequestError, StartupError

@@ -39,7 +39,7 @@ def find_gguf(config: Config) -> GgufModel | None:
     if path.is_file():
         return GgufModel.on_disk(path)
     if path.is_dir():
-        found = any(path.glob("*.gguf")) and not hub.has_weights(path)
+        found = any(path.glob("*.gguf")) and not hub.has_weights(config)
         return _in_folder(config.model, path, "*.gguf", "") if found else None
     if not place and path.suffix == ".gguf":
         raise StartupError(
